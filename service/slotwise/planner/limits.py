@@ -1,0 +1,14 @@
+"""Fixed upper limits, set well above real use. docs/supported.md lists them."""
+
+INT32_MAX = 2**31 - 1
+MAX_ID_LENGTH = 512
+MAX_RANK = 4095
+MAX_NUM_SEQS = 2**14
+MAX_TRACKED_REQUESTS = 2**16
+MAX_BATCHED_TOKENS = 2**22
+MAX_MODEL_LEN = 2**26
+MAX_SPEC_TOKENS = 256
+MAX_KV_GROUPS = 64
+MAX_CAPTURE_SIZE = 2**16
+MAX_BLOCK_TABLE_ENTRIES = 2**28
+MAX_SLOTS_PER_STEP = 2**23

@@ -1,0 +1,172 @@
+"""What a worker says before each forward pass."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, get_args
+
+from slotwise.planner.arrays import Int32s, host_list, int32s
+from slotwise.planner.errors import StepError, brief, field_name
+from slotwise.planner.limits import MAX_BATCHED_TOKENS
+
+# Weakest first: data-parallel ranks settle on the lowest.
+GraphMode = Literal["NONE", "PIECEWISE", "FULL"]
+GRAPH_MODES: tuple[GraphMode, ...] = get_args(GraphMode)
+
+# A list, a NumPy array or a CPU tensor, with one entry per request.
+Column = Any
+
+_REQUIRED_KEYS = ("num_computed_tokens", "num_scheduled_tokens")
+_OPTIONAL_KEYS = (
+    "num_prompt_tokens",
+    "num_output_tokens",
+    "num_draft_tokens",
+    "num_rejected_tokens",
+    "block_ids",
+    "new_block_ids",
+)
+_REQUEST_KEYS = frozenset(("id", *_REQUIRED_KEYS, *_OPTIONAL_KEYS))
+
+
+@dataclass(frozen=True)
+class Agreed:
+    """The padded size and graph mode on which data-parallel ranks settled."""
+
+    num_tokens: int
+    graph_mode: GraphMode
+
+    def __post_init__(self) -> None:
+        if type(self.num_tokens) is not int or not 1 <= self.num_tokens <= MAX_BATCHED_TOKENS:
+            problem = f"must be an int from 1 to {MAX_BATCHED_TOKENS}, not {brief(self.num_tokens)}"
+            raise StepError(problem, "agreed.num_tokens")
+        if self.graph_mode not in GRAPH_MODES:
+            raise StepError(f"{brief(self.graph_mode)} is not one of {', '.join(GRAPH_MODES)}", "agreed.graph_mode")
+
+
+class BlockUpdate(NamedTuple):
+    """One request's change to its block tables."""
+
+    listed_at: int
+    replaces: bool
+    counts: list[int]  # New ids per KV group.
+
+    @property
+    def field(self) -> str:
+        return "block_ids" if self.replaces else "new_block_ids"
+
+
+class Step:
+    """One scheduler step, as columns in the scheduler's order.
+
+    An optional column may be left out, or hold None for the requests to which it does not apply.
+    An entry of `block_ids` (the whole table) or `new_block_ids` (to append) has one list per KV group.
+    """
+
+    def __init__(
+        self,
+        req_ids: Sequence[str] = (),
+        num_computed_tokens: Column = (),
+        num_scheduled_tokens: Column = (),
+        *,
+        num_prompt_tokens: Column | None = None,
+        num_output_tokens: Column | None = None,
+        num_draft_tokens: Column | None = None,
+        num_rejected_tokens: Column | None = None,
+        block_ids: Column | None = None,
+        new_block_ids: Column | None = None,
+        finished: Sequence[str] | set[str] = (),
+        agreed: Agreed | None = None,
+    ) -> None:
+        self.req_ids = _ids(req_ids, "id")
+        self.finished = _ids(list(finished) if isinstance(finished, (set, frozenset)) else finished, "finished")
+        if agreed is not None and not isinstance(agreed, Agreed):
+            raise StepError(f"must be an Agreed, not {brief(agreed)}", "agreed")
+        self.agreed = agreed
+        self.num_computed_tokens = self._counts(num_computed_tokens, "num_computed_tokens")
+        self.num_scheduled_tokens = self._counts(num_scheduled_tokens, "num_scheduled_tokens")
+        self.num_prompt_tokens = self._optional_counts(num_prompt_tokens, "num_prompt_tokens")
+        self.num_output_tokens = self._optional_counts(num_output_tokens, "num_output_tokens")
+        self.num_draft_tokens = self._optional_counts(num_draft_tokens, "num_draft_tokens")
+        self.num_rejected_tokens = self._optional_counts(num_rejected_tokens, "num_rejected_tokens")
+        self.block_updates, self.updated_block_ids = self._blocks(block_ids, new_block_ids)
+
+    @classmethod
+    def from_dict(cls, step: object) -> "Step":
+        """Read the JSON form: one line of a recording."""
+        step = _object(step, frozenset(("requests", "finished", "agreed")), "step")
+        requests = host_list(_or_empty(step.get("requests")), "requests")
+        for position, request in enumerate(requests):
+            if not isinstance(request, dict) or not request.keys() <= _REQUEST_KEYS:
+                _object(request, _REQUEST_KEYS, f"requests[{position}]")
+        keys = set(_REQUIRED_KEYS).union(*requests) - {"id"}
+        agreed = step.get("agreed")
+        if agreed is not None:
+            agreed = _object(agreed, frozenset(("num_tokens", "graph_mode")), "agreed")
+            agreed = Agreed(agreed.get("num_tokens"), agreed.get("graph_mode"))
+        return cls(
+            [request.get("id") for request in requests],
+            **{key: [request.get(key) for request in requests] for key in keys},
+            finished=_or_empty(step.get("finished")),
+            agreed=agreed,
+        )
+
+    def _column(self, column: Column, field: str) -> Sequence[Any]:
+        values = host_list(column, field)
+        if len(values) != len(self.req_ids):
+            raise StepError(f"has {len(values)} entries for {len(self.req_ids)} requests", field)
+        return values
+
+    def _counts(self, column: Column, field: str, optional: bool = False) -> Int32s:
+        return int32s(self._column(column, field), lambda index: (field, self.req_ids[index]), optional)
+
+    def _optional_counts(self, column: Column | None, field: str) -> Int32s | None:
+        return None if column is None else self._counts(column, field, optional=True)
+
+    def _entries(self, column: Column | None, field: str) -> dict[int, Any]:
+        values = () if column is None else self._column(column, field)
+        return {index: value for index, value in enumerate(values) if value is not None}
+
+    def _blocks(self, block_ids: Column | None, new_block_ids: Column | None) -> tuple[list[BlockUpdate], Int32s]:
+        """The updates in the order listed, and their ids end to end."""
+        replaced, appended = self._entries(block_ids, "block_ids"), self._entries(new_block_ids, "new_block_ids")
+        updates: list[BlockUpdate] = []
+        ids: list[Any] = []
+        owners: list[BlockUpdate] = []
+        for index, groups in sorted((appended | replaced).items()):
+            update, req_id = BlockUpdate(index, index in replaced, []), self.req_ids[index]
+            if update.replaces and index in appended:
+                raise StepError("cannot be given together with block_ids", "new_block_ids", req_id)
+            for group in host_list(groups, update.field, req_id):
+                if isinstance(group, int):
+                    raise StepError("must hold one list per KV group, such as [[3, 7]]", update.field, req_id)
+                group_ids = host_list(group, update.field, req_id)
+                update.counts.append(len(group_ids))
+                ids += group_ids
+                owners += [update] * len(group_ids)
+            if update.replaces or update.counts:
+                updates.append(update)
+        return updates, int32s(ids, lambda index: (owners[index].field, self.req_ids[owners[index].listed_at]))
+
+
+def _ids(values: object, field: str) -> tuple[str, ...]:
+    ids = tuple(host_list(values, field))
+    try:
+        "".join(ids)  # The quickest test that all are strings.
+    except TypeError:
+        position = next(index for index, value in enumerate(ids) if not isinstance(value, str))
+        raise StepError(f"must be a string, but entry {position} has {brief(ids[position])}", field) from None
+    return ids
+
+
+def _object(value: object, keys: frozenset[str], field: str) -> Any:
+    if not isinstance(value, Mapping):
+        raise StepError(f"must be an object, not {brief(value)}", field)
+    for key in value:
+        if key not in keys:
+            req_id = value.get("id")
+            problem = f"unknown key; the keys are {', '.join(sorted(keys))}"
+            raise StepError(problem, field_name(key), req_id if isinstance(req_id, str) else None)
+    return value
+
+
+def _or_empty(value: Any) -> Any:
+    return () if value is None else value

@@ -1,0 +1,52 @@
+"""Running totals over plans, in plain lists. Metrics and reports both read them."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+
+from slotwise.planner.plan import COMPOSITIONS, PADDING_CAUSES, PHASES, REASONS, Plan, Reason
+from slotwise.planner.step import GraphMode
+
+
+def waste(real: int, padding: int) -> float:
+    return padding / (real + padding) if padding else 0.0
+
+
+class Histogram:
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self.bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)  # The last is for values above every bound.
+        self.total: float = 0
+
+    def add(self, value: float) -> None:
+        self.counts[bisect_left(self.bounds, value)] += 1
+        self.total += value
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.steps = dict.fromkeys(COMPOSITIONS, 0)
+        self.tokens = dict.fromkeys(PHASES, 0)
+        self.kv_blocks = dict.fromkeys(PHASES, 0)
+        self.padding_tokens = dict.fromkeys(PADDING_CAUSES, 0)
+        self.forward_passes: dict[tuple[GraphMode, Reason | None], int] = {("FULL", None): 0, ("PIECEWISE", None): 0}
+        self.forward_passes.update({("NONE", reason): 0 for reason in REASONS})
+        self.swaps = 0
+        self.batch_rows = Histogram([2**power for power in range(11)])
+        self.batch_tokens = Histogram([2**power for power in range(16)])
+        self.padding_ratio = Histogram([0, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.75])
+
+    def add(self, plan: Plan) -> None:
+        counts = plan.counts
+        if composition := counts.composition:
+            self.steps[composition] += 1
+        for index, phase in enumerate(PHASES):
+            self.tokens[phase] += counts.tokens[index]
+            self.kv_blocks[phase] += counts.kv_blocks[index]
+        for index, cause in enumerate(PADDING_CAUSES):
+            self.padding_tokens[cause] += counts.padding_tokens[index]
+        self.swaps += len(plan.swaps)
+        for batch in plan.batches:
+            self.forward_passes[batch.graph_mode, batch.reason] += 1
+            self.batch_rows.add(batch.num_reqs)
+            self.batch_tokens.add(batch.num_tokens)
+            self.padding_ratio.add(waste(batch.num_tokens, batch.num_tokens_after_padding - batch.num_tokens))
