@@ -1,0 +1,48 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# Stubs from this release load under every protobuf that the package allows. It pins protobuf, so it lives apart.
+STUBS_VENV := .venv-stubs
+PROTOC := $(STUBS_VENV)/bin/python -m grpc_tools.protoc -I proto slotwise/v1/planner.proto
+
+.PHONY: demo install test bench lint stubs check-stubs
+
+demo: install
+	$(BIN)/slotwise replay
+
+install: $(VENV)/.installed
+
+test: install
+	$(BIN)/pytest
+
+bench: install
+	$(BIN)/python -m tests.benchmarks.planner
+
+lint: $(VENV)/.lint-installed check-stubs
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	buf lint
+
+stubs: $(STUBS_VENV)/.installed
+	$(PROTOC) --python_out=proto --pyi_out=proto --grpc_python_out=proto
+
+check-stubs: $(STUBS_VENV)/.installed
+	out=$$(mktemp -d) && trap 'rm -r "$$out"' EXIT && \
+	$(PROTOC) --python_out="$$out" --pyi_out="$$out" --grpc_python_out="$$out" && \
+	diff -r -x __init__.py -x __pycache__ -x '*.proto' "$$out/slotwise/v1" proto/slotwise/v1
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable '.[test]'
+	touch $@
+
+$(VENV)/.lint-installed: $(VENV)/.installed
+	$(BIN)/pip install --quiet --editable '.[lint]'
+	touch $@
+
+$(STUBS_VENV)/.installed:
+	$(PYTHON) -m venv $(STUBS_VENV)
+	$(STUBS_VENV)/bin/pip install --quiet grpcio-tools==1.63.0 'setuptools<80'
+	touch $@

@@ -1,0 +1,281 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class RefusalKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    REFUSAL_KIND_UNSPECIFIED: _ClassVar[RefusalKind]
+    REFUSAL_KIND_CONFIG: _ClassVar[RefusalKind]
+    REFUSAL_KIND_STEP: _ClassVar[RefusalKind]
+    REFUSAL_KIND_WIRE: _ClassVar[RefusalKind]
+REFUSAL_KIND_UNSPECIFIED: RefusalKind
+REFUSAL_KIND_CONFIG: RefusalKind
+REFUSAL_KIND_STEP: RefusalKind
+REFUSAL_KIND_WIRE: RefusalKind
+
+class PlanRequest(_message.Message):
+    __slots__ = ("config", "requests", "agreed")
+    CONFIG_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    AGREED_FIELD_NUMBER: _ClassVar[int]
+    config: Config
+    requests: _containers.RepeatedCompositeFieldContainer[Request]
+    agreed: Agreed
+    def __init__(self, config: _Optional[_Union[Config, _Mapping]] = ..., requests: _Optional[_Iterable[_Union[Request, _Mapping]]] = ..., agreed: _Optional[_Union[Agreed, _Mapping]] = ...) -> None: ...
+
+class Config(_message.Message):
+    __slots__ = ("profile", "model", "engine_id", "rank", "num_blocks", "null_block", "kv_groups", "slot_dtype", "max_num_seqs", "max_num_batched_tokens", "max_model_len", "max_tracked_requests", "num_spec_tokens", "async_spec", "order", "decode_threshold", "graph_rule", "graph_mode", "max_cudagraph_capture_size", "performance_mode", "capture_sizes")
+    PROFILE_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    ENGINE_ID_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    NUM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    NULL_BLOCK_FIELD_NUMBER: _ClassVar[int]
+    KV_GROUPS_FIELD_NUMBER: _ClassVar[int]
+    SLOT_DTYPE_FIELD_NUMBER: _ClassVar[int]
+    MAX_NUM_SEQS_FIELD_NUMBER: _ClassVar[int]
+    MAX_NUM_BATCHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
+    MAX_TRACKED_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    NUM_SPEC_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ASYNC_SPEC_FIELD_NUMBER: _ClassVar[int]
+    ORDER_FIELD_NUMBER: _ClassVar[int]
+    DECODE_THRESHOLD_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_RULE_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_MODE_FIELD_NUMBER: _ClassVar[int]
+    MAX_CUDAGRAPH_CAPTURE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    PERFORMANCE_MODE_FIELD_NUMBER: _ClassVar[int]
+    CAPTURE_SIZES_FIELD_NUMBER: _ClassVar[int]
+    profile: str
+    model: str
+    engine_id: str
+    rank: int
+    num_blocks: int
+    null_block: int
+    kv_groups: _containers.RepeatedCompositeFieldContainer[KvGroup]
+    slot_dtype: str
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    max_model_len: int
+    max_tracked_requests: int
+    num_spec_tokens: int
+    async_spec: bool
+    order: str
+    decode_threshold: int
+    graph_rule: str
+    graph_mode: str
+    max_cudagraph_capture_size: int
+    performance_mode: str
+    capture_sizes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, profile: _Optional[str] = ..., model: _Optional[str] = ..., engine_id: _Optional[str] = ..., rank: _Optional[int] = ..., num_blocks: _Optional[int] = ..., null_block: _Optional[int] = ..., kv_groups: _Optional[_Iterable[_Union[KvGroup, _Mapping]]] = ..., slot_dtype: _Optional[str] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_tracked_requests: _Optional[int] = ..., num_spec_tokens: _Optional[int] = ..., async_spec: bool = ..., order: _Optional[str] = ..., decode_threshold: _Optional[int] = ..., graph_rule: _Optional[str] = ..., graph_mode: _Optional[str] = ..., max_cudagraph_capture_size: _Optional[int] = ..., performance_mode: _Optional[str] = ..., capture_sizes: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class KvGroup(_message.Message):
+    __slots__ = ("block_size", "kernel_block_size", "sliding_window", "recurrent", "num_speculative_blocks")
+    BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
+    KERNEL_BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
+    SLIDING_WINDOW_FIELD_NUMBER: _ClassVar[int]
+    RECURRENT_FIELD_NUMBER: _ClassVar[int]
+    NUM_SPECULATIVE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    block_size: int
+    kernel_block_size: int
+    sliding_window: int
+    recurrent: bool
+    num_speculative_blocks: int
+    def __init__(self, block_size: _Optional[int] = ..., kernel_block_size: _Optional[int] = ..., sliding_window: _Optional[int] = ..., recurrent: bool = ..., num_speculative_blocks: _Optional[int] = ...) -> None: ...
+
+class Request(_message.Message):
+    __slots__ = ("id", "num_prompt_tokens", "num_computed_tokens", "num_scheduled_tokens", "num_output_tokens", "num_draft_tokens", "num_rejected_tokens", "block_ids")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NUM_PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    NUM_COMPUTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    NUM_SCHEDULED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    NUM_OUTPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    NUM_DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    NUM_REJECTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_IDS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    num_prompt_tokens: int
+    num_computed_tokens: int
+    num_scheduled_tokens: int
+    num_output_tokens: int
+    num_draft_tokens: int
+    num_rejected_tokens: int
+    block_ids: _containers.RepeatedCompositeFieldContainer[BlockIds]
+    def __init__(self, id: _Optional[str] = ..., num_prompt_tokens: _Optional[int] = ..., num_computed_tokens: _Optional[int] = ..., num_scheduled_tokens: _Optional[int] = ..., num_output_tokens: _Optional[int] = ..., num_draft_tokens: _Optional[int] = ..., num_rejected_tokens: _Optional[int] = ..., block_ids: _Optional[_Iterable[_Union[BlockIds, _Mapping]]] = ...) -> None: ...
+
+class BlockIds(_message.Message):
+    __slots__ = ("ids",)
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Agreed(_message.Message):
+    __slots__ = ("num_tokens", "graph_mode")
+    NUM_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_MODE_FIELD_NUMBER: _ClassVar[int]
+    num_tokens: int
+    graph_mode: str
+    def __init__(self, num_tokens: _Optional[int] = ..., graph_mode: _Optional[str] = ...) -> None: ...
+
+class PlanResponse(_message.Message):
+    __slots__ = ("req_ids", "swaps", "region_sizes", "batches", "counts")
+    REQ_IDS_FIELD_NUMBER: _ClassVar[int]
+    SWAPS_FIELD_NUMBER: _ClassVar[int]
+    REGION_SIZES_FIELD_NUMBER: _ClassVar[int]
+    BATCHES_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
+    req_ids: _containers.RepeatedScalarFieldContainer[str]
+    swaps: _containers.RepeatedCompositeFieldContainer[Swap]
+    region_sizes: _containers.RepeatedScalarFieldContainer[int]
+    batches: _containers.RepeatedCompositeFieldContainer[Batch]
+    counts: Counts
+    def __init__(self, req_ids: _Optional[_Iterable[str]] = ..., swaps: _Optional[_Iterable[_Union[Swap, _Mapping]]] = ..., region_sizes: _Optional[_Iterable[int]] = ..., batches: _Optional[_Iterable[_Union[Batch, _Mapping]]] = ..., counts: _Optional[_Union[Counts, _Mapping]] = ...) -> None: ...
+
+class Swap(_message.Message):
+    __slots__ = ("rows",)
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    rows: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, rows: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Batch(_message.Message):
+    __slots__ = ("req_ids", "graph_mode", "reason", "num_reqs", "num_reqs_after_padding", "num_tokens", "num_tokens_after_padding", "step_indices", "idx_mapping", "phases", "positions", "token_indices", "slot_mapping", "query_start_loc", "seq_lens", "logits_indices", "target_logits_indices", "bonus_logits_indices", "discard_mask")
+    REQ_IDS_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_MODE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    NUM_REQS_FIELD_NUMBER: _ClassVar[int]
+    NUM_REQS_AFTER_PADDING_FIELD_NUMBER: _ClassVar[int]
+    NUM_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    NUM_TOKENS_AFTER_PADDING_FIELD_NUMBER: _ClassVar[int]
+    STEP_INDICES_FIELD_NUMBER: _ClassVar[int]
+    IDX_MAPPING_FIELD_NUMBER: _ClassVar[int]
+    PHASES_FIELD_NUMBER: _ClassVar[int]
+    POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_INDICES_FIELD_NUMBER: _ClassVar[int]
+    SLOT_MAPPING_FIELD_NUMBER: _ClassVar[int]
+    QUERY_START_LOC_FIELD_NUMBER: _ClassVar[int]
+    SEQ_LENS_FIELD_NUMBER: _ClassVar[int]
+    LOGITS_INDICES_FIELD_NUMBER: _ClassVar[int]
+    TARGET_LOGITS_INDICES_FIELD_NUMBER: _ClassVar[int]
+    BONUS_LOGITS_INDICES_FIELD_NUMBER: _ClassVar[int]
+    DISCARD_MASK_FIELD_NUMBER: _ClassVar[int]
+    req_ids: _containers.RepeatedScalarFieldContainer[str]
+    graph_mode: str
+    reason: str
+    num_reqs: int
+    num_reqs_after_padding: int
+    num_tokens: int
+    num_tokens_after_padding: int
+    step_indices: _containers.RepeatedScalarFieldContainer[int]
+    idx_mapping: _containers.RepeatedScalarFieldContainer[int]
+    phases: _containers.RepeatedScalarFieldContainer[str]
+    positions: _containers.RepeatedScalarFieldContainer[int]
+    token_indices: _containers.RepeatedScalarFieldContainer[int]
+    slot_mapping: _containers.RepeatedCompositeFieldContainer[SlotMapping]
+    query_start_loc: _containers.RepeatedScalarFieldContainer[int]
+    seq_lens: _containers.RepeatedScalarFieldContainer[int]
+    logits_indices: _containers.RepeatedScalarFieldContainer[int]
+    target_logits_indices: _containers.RepeatedScalarFieldContainer[int]
+    bonus_logits_indices: _containers.RepeatedScalarFieldContainer[int]
+    discard_mask: _containers.RepeatedScalarFieldContainer[bool]
+    def __init__(self, req_ids: _Optional[_Iterable[str]] = ..., graph_mode: _Optional[str] = ..., reason: _Optional[str] = ..., num_reqs: _Optional[int] = ..., num_reqs_after_padding: _Optional[int] = ..., num_tokens: _Optional[int] = ..., num_tokens_after_padding: _Optional[int] = ..., step_indices: _Optional[_Iterable[int]] = ..., idx_mapping: _Optional[_Iterable[int]] = ..., phases: _Optional[_Iterable[str]] = ..., positions: _Optional[_Iterable[int]] = ..., token_indices: _Optional[_Iterable[int]] = ..., slot_mapping: _Optional[_Iterable[_Union[SlotMapping, _Mapping]]] = ..., query_start_loc: _Optional[_Iterable[int]] = ..., seq_lens: _Optional[_Iterable[int]] = ..., logits_indices: _Optional[_Iterable[int]] = ..., target_logits_indices: _Optional[_Iterable[int]] = ..., bonus_logits_indices: _Optional[_Iterable[int]] = ..., discard_mask: _Optional[_Iterable[bool]] = ...) -> None: ...
+
+class SlotMapping(_message.Message):
+    __slots__ = ("slots",)
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    slots: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, slots: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Counts(_message.Message):
+    __slots__ = ("tokens", "kv_blocks", "padding_tokens")
+    class TokensEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class KvBlocksEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class PaddingTokensEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    KV_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    PADDING_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    tokens: _containers.ScalarMap[str, int]
+    kv_blocks: _containers.ScalarMap[str, int]
+    padding_tokens: _containers.ScalarMap[str, int]
+    def __init__(self, tokens: _Optional[_Mapping[str, int]] = ..., kv_blocks: _Optional[_Mapping[str, int]] = ..., padding_tokens: _Optional[_Mapping[str, int]] = ...) -> None: ...
+
+class AttachRequest(_message.Message):
+    __slots__ = ("open", "step", "snapshot")
+    OPEN_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    open: Open
+    step: bytes
+    snapshot: bytes
+    def __init__(self, open: _Optional[_Union[Open, _Mapping]] = ..., step: _Optional[bytes] = ..., snapshot: _Optional[bytes] = ...) -> None: ...
+
+class Open(_message.Message):
+    __slots__ = ("protocol_version", "config_json")
+    PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_JSON_FIELD_NUMBER: _ClassVar[int]
+    protocol_version: int
+    config_json: str
+    def __init__(self, protocol_version: _Optional[int] = ..., config_json: _Optional[str] = ...) -> None: ...
+
+class AttachResponse(_message.Message):
+    __slots__ = ("opened", "plan", "resync", "restored", "refusal")
+    OPENED_FIELD_NUMBER: _ClassVar[int]
+    PLAN_FIELD_NUMBER: _ClassVar[int]
+    RESYNC_FIELD_NUMBER: _ClassVar[int]
+    RESTORED_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    opened: Opened
+    plan: bytes
+    resync: Resync
+    restored: Restored
+    refusal: Refusal
+    def __init__(self, opened: _Optional[_Union[Opened, _Mapping]] = ..., plan: _Optional[bytes] = ..., resync: _Optional[_Union[Resync, _Mapping]] = ..., restored: _Optional[_Union[Restored, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ...) -> None: ...
+
+class Opened(_message.Message):
+    __slots__ = ("warnings",)
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Resync(_message.Message):
+    __slots__ = ("expected_step",)
+    EXPECTED_STEP_FIELD_NUMBER: _ClassVar[int]
+    expected_step: int
+    def __init__(self, expected_step: _Optional[int] = ...) -> None: ...
+
+class Restored(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Refusal(_message.Message):
+    __slots__ = ("kind", "problem", "field", "req_id")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    FIELD_FIELD_NUMBER: _ClassVar[int]
+    REQ_ID_FIELD_NUMBER: _ClassVar[int]
+    kind: RefusalKind
+    problem: str
+    field: str
+    req_id: str
+    def __init__(self, kind: _Optional[_Union[RefusalKind, str]] = ..., problem: _Optional[str] = ..., field: _Optional[str] = ..., req_id: _Optional[str] = ...) -> None: ...

@@ -1,0 +1,40 @@
+"""The JSON form: read from text, and converted to and from the plain protobuf fields of `Plan`."""
+
+from typing import Any
+
+from google.protobuf.json_format import MessageToDict
+from pydantic_core import from_json
+
+from slotwise.planner.errors import WireError
+from slotwise.planner.plan import Plan
+from slotwise.v1 import planner_pb2 as pb
+
+
+def parse_json(text: str | bytes, field: str | None = None) -> Any:
+    """Unlike the standard library's, this parser bounds nesting and refuses lone surrogates."""
+    try:
+        return from_json(text, allow_inf_nan=False)
+    except ValueError as error:
+        raise WireError(f"is not valid JSON: {error}", field) from None
+
+
+def request_to_dict(request: pb.PlanRequest) -> dict[str, Any]:
+    """The body that `POST /v1/plan` takes for the same call."""
+    size = request.ByteSize()
+    request.DiscardUnknownFields()
+    if request.ByteSize() != size:
+        raise WireError("has fields that this sidecar does not know", "PlanRequest")
+    body = MessageToDict(request, preserving_proto_field_name=True)
+    if request.config.null_block == -1:
+        body["config"]["null_block"] = None
+    for each in body.get("requests", ()):
+        each["block_ids"] = [group.get("ids", []) for group in each.get("block_ids", ())]
+    return body
+
+
+def to_response(plan: Plan) -> pb.PlanResponse:
+    fields = plan.to_dict()
+    fields["swaps"] = [{"rows": rows} for rows in fields["swaps"]]
+    for batch in fields["batches"]:
+        batch["slot_mapping"] = [{"slots": slots} for slots in batch["slot_mapping"]]
+    return pb.PlanResponse(**fields)

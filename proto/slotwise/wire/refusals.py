@@ -1,0 +1,20 @@
+"""Typed errors on the wire."""
+
+from slotwise.planner.errors import ConfigError, InputError, StepError, WireError
+from slotwise.v1 import planner_pb2 as pb
+
+_KINDS: dict[type[InputError], pb.RefusalKind] = {
+    ConfigError: pb.REFUSAL_KIND_CONFIG,
+    StepError: pb.REFUSAL_KIND_STEP,
+    WireError: pb.REFUSAL_KIND_WIRE,
+}
+_ERRORS = {kind: error for error, kind in _KINDS.items()}
+
+
+def to_refusal(error: InputError) -> pb.Refusal:
+    return pb.Refusal(kind=_KINDS[type(error)], problem=error.problem, field=error.field, req_id=error.req_id)
+
+
+def from_refusal(refusal: pb.Refusal) -> InputError:
+    req_id = refusal.req_id if refusal.HasField("req_id") else None
+    return _ERRORS.get(refusal.kind, InputError)(refusal.problem, refusal.field or None, req_id)

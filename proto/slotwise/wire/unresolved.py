@@ -1,0 +1,39 @@
+"""Deltas and snapshots, turned back into steps in the JSON form."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slotwise.planner.arrays import ABSENT, Int32s
+from slotwise.planner.delta import RUNNING, Columns, Delta, Snapshot
+
+_COUNTS = [name for name in Columns._fields if name.endswith("_tokens")]
+
+
+def step_to_dict(delta: Delta, ids_by_row: NDArray[np.object_]) -> dict[str, Any]:
+    """`ids_by_row` is as it was before the step."""
+    step = delta.columns
+    requests: list[dict[str, Any]] = [{"id": req_id} for req_id in delta.req_ids]
+    for name in _COUNTS:
+        for request, count in zip(requests, getattr(step, name).tolist(), strict=True):
+            if count != ABSENT:
+                request[name] = count
+    tables = _tables(step.num_new_blocks, step.new_block_ids)
+    for request, admission, groups in zip(requests, step.admission.tolist(), tables, strict=True):
+        request["new_block_ids" if admission == RUNNING else "block_ids"] = groups
+    return {"finished": ids_by_row[step.finished_rows].tolist(), "requests": requests}
+
+
+def snapshot_to_dict(snapshot: Snapshot) -> dict[str, Any]:
+    """A step that only introduces the tracked requests. Their counts come with each later delta."""
+    tables = zip(snapshot.req_ids, _tables(snapshot.num_blocks, snapshot.block_ids), strict=True)
+    return {"requests": [{"id": req_id, "num_prompt_tokens": 1, "block_ids": groups} for req_id, groups in tables]}
+
+
+def _tables(counts: Int32s, block_ids: Int32s) -> Iterator[list[list[int]]]:
+    ids = iter(block_ids.tolist())
+    for request_counts in counts.tolist():
+        yield [list(islice(ids, count)) for count in request_counts]
