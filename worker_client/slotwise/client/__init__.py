@@ -1,0 +1,47 @@
+"""The worker's side of Slotwise. These names, and `slotwise.client.buffers`, are the public Python API.
+
+Importing this loads neither torch nor Numba.
+"""
+
+from slotwise.client.planner import Planner, connect
+from slotwise.planner.config import Config, KVGroup
+from slotwise.planner.errors import (
+    ConfigError,
+    InputError,
+    SlotwiseError,
+    StalePlanError,
+    StepError,
+    UnavailableError,
+    VerificationError,
+    WireError,
+)
+from slotwise.planner.plan import PHASES, Batch, FlatBatch, Plan
+from slotwise.planner.stages.graph import Shape, agree, dispatch
+from slotwise.planner.step import Agreed, Step
+from slotwise.planner.verifier import Ledger, verify
+
+__all__ = [
+    "PHASES",
+    "Agreed",
+    "Batch",
+    "Config",
+    "ConfigError",
+    "FlatBatch",
+    "InputError",
+    "KVGroup",
+    "Ledger",
+    "Plan",
+    "Planner",
+    "Shape",
+    "SlotwiseError",
+    "StalePlanError",
+    "Step",
+    "StepError",
+    "UnavailableError",
+    "VerificationError",
+    "WireError",
+    "agree",
+    "connect",
+    "dispatch",
+    "verify",
+]

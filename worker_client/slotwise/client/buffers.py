@@ -1,0 +1,89 @@
+"""Host tensors whose addresses never change, as graph replay needs."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from slotwise.planner.block_table import pad_block, table_shape
+from slotwise.planner.config import Config
+from slotwise.planner.errors import ConfigError
+from slotwise.planner.plan import FlatBatch
+
+__all__ = ["BatchTensors", "TorchBuffers"]
+
+
+class BatchTensors(NamedTuple):
+    """A batch's arrays, as views of the start of each buffer. The next `load` overwrites them."""
+
+    positions: torch.Tensor
+    token_indices: torch.Tensor
+    query_start_loc: torch.Tensor
+    seq_lens: torch.Tensor
+    idx_mapping: torch.Tensor
+    discard_mask: torch.Tensor
+    logits_indices: torch.Tensor
+    target_logits_indices: torch.Tensor
+    bonus_logits_indices: torch.Tensor
+    slot_mapping: tuple[torch.Tensor, ...]
+    block_table: tuple[torch.Tensor, ...]
+
+
+class TorchBuffers:
+    """Tensors for the largest batch that `config` allows. They are pinned where there is a GPU."""
+
+    def __init__(self, config: Config, pin_memory: bool | None = None) -> None:
+        self.config = config
+        self.pin_memory = pin = torch.cuda.is_available() if pin_memory is None else pin_memory
+        tokens, reqs, groups = config.max_num_batched_tokens, config.max_num_seqs, range(len(config.kv_groups))
+        self._vectors = {
+            "positions": _Buffer((tokens,), "int64", 0, pin),
+            "token_indices": _Buffer((tokens,), "int64", 0, pin),
+            "query_start_loc": _Buffer((reqs + 1,), "int32", 0, pin),
+            "seq_lens": _Buffer((reqs,), "int32", 0, pin),
+            "idx_mapping": _Buffer((reqs,), "int32", 0, pin),
+            "discard_mask": _Buffer((reqs,), "bool", 0, pin),
+            "logits_indices": _Buffer((reqs * config.decode_query_len,), "int64", 0, pin),
+            "target_logits_indices": _Buffer((max(reqs * config.num_spec_tokens, 1),), "int64", 0, pin),
+            "bonus_logits_indices": _Buffer((reqs,), "int64", 0, pin),
+        }
+        self._slots = [_Buffer((tokens,), config.slot_dtype, -1, pin) for _ in groups]
+        self._tables = [
+            _Buffer(table_shape(config, each, reqs), "int32", pad_block(config, each), pin) for each in groups
+        ]
+        self._num_filled = [np.zeros(reqs, np.int32) for _ in groups]
+
+    def load(self, batch: FlatBatch) -> BatchTensors:
+        """Copy a batch in, before the next step is planned and after the last copy to the device has ended."""
+        tables = batch._block_tables()
+        if tables.config is not self.config and tables.config != self.config:
+            raise ConfigError("the batch was planned under another config than these buffers have", "config")
+        for group, table in enumerate(self._tables):
+            tables.gather_into(batch, group, table.array, self._num_filled[group])
+        tensors = BatchTensors(
+            **{name: buffer.load(getattr(batch, name)) for name, buffer in self._vectors.items()},
+            slot_mapping=tuple(
+                buffer.load(slots) for buffer, slots in zip(self._slots, batch.slot_mapping, strict=True)
+            ),
+            block_table=tuple(table.tensor[: batch.num_reqs_after_padding] for table in self._tables),
+        )
+        # The running sum must not fall, however far past the batch a kernel reads.
+        self._vectors["query_start_loc"].array[len(batch.query_start_loc) :] = batch.num_tokens
+        return tensors
+
+
+class _Buffer:
+    def __init__(self, shape: tuple[int, ...], dtype: str, pad: int, pin_memory: bool) -> None:
+        # The device is named because workers often make their accelerator torch's default.
+        self.tensor = torch.full(shape, pad, dtype=getattr(torch, dtype), device="cpu", pin_memory=pin_memory)
+        self.array: NDArray[Any] = self.tensor.numpy()
+        self._pad = pad
+        self._length = 0
+
+    def load(self, values: NDArray[Any]) -> torch.Tensor:
+        length = len(values)
+        self.array[:length] = values
+        self.array[length : self._length] = self._pad  # What a larger batch left must not be read again.
+        self._length = length
+        return self.tensor[:length]

@@ -1,0 +1,104 @@
+"""`connect`, and the planner that it returns."""
+
+import logging
+from typing import Literal
+
+from slotwise.planner.config import Config
+from slotwise.planner.delta import Delta
+from slotwise.planner.errors import ConfigError, StepError, UnavailableError, brief
+from slotwise.planner.plan import Plan
+from slotwise.planner.roster import Roster
+from slotwise.planner.stages.graph import Shape
+from slotwise.planner.step import Step
+
+logger = logging.getLogger(__name__)
+
+EMBEDDED = "embedded"
+_MAX_TIMEOUT_S = 86400
+
+
+def connect(
+    target: str,
+    config: Config,
+    *,
+    transport: Literal["auto", "grpc"] = "auto",
+    fallback: bool = True,
+    timeout_s: float = 5.0,
+) -> "Planner":
+    """Attach to the sidecar at `unix:///path` or `host:port`, or plan in this process with `embedded`.
+
+    A sidecar that is absent or takes longer than `timeout_s` is lost. With `fallback`, the same plans then
+    come from this process until it is back. Without, the call raises UnavailableError and can be made again.
+    """
+    if not isinstance(config, Config):
+        raise ConfigError(f"must be a Config, not {brief(config)}; Config.from_dict reads the JSON form", "config")
+    if target != EMBEDDED and not (
+        isinstance(target, str) and ":" in target and not target.startswith(("http://", "https://"))
+    ):
+        raise ConfigError(f"{brief(target)} is none of unix:///path, host:port and {EMBEDDED}", "target")
+    if transport not in ("auto", "grpc"):
+        raise ConfigError(f"{brief(transport)} is not supported; use auto or grpc", "transport")
+    if not 0 < timeout_s <= _MAX_TIMEOUT_S:
+        raise ConfigError(f"must be above 0 and at most {_MAX_TIMEOUT_S}, not {timeout_s}", "timeout_s")
+    return Planner(target, config, fallback, timeout_s)
+
+
+class Planner:
+    """One worker's planner, made by `connect`. Use it from one thread at a time."""
+
+    def __init__(self, target: str, config: Config, fallback: bool, timeout_s: float) -> None:
+        # These load Numba, which importing the client must not.
+        from slotwise.client.sidecar import Sidecar
+        from slotwise.planner.pipeline import Pipeline
+        from slotwise.planner.stateless import compile_kernels
+
+        compile_kernels()
+        self.config = config
+        self._roster = Roster(config)
+        # Its state is the mirror. It takes in the sidecar's plans too, so it can take over at any step.
+        self._local = Pipeline(config)
+        self._sidecar = None if target == EMBEDDED else Sidecar(target, config, timeout_s, fallback)
+        self._closed = False
+        self.warnings = self._local.warnings
+        for warning in self.warnings:
+            logger.warning("%s", warning)
+
+    @property
+    def attached(self) -> bool:
+        """Whether plans come from a sidecar."""
+        return self._sidecar is not None and self._sidecar.attached
+
+    def plan(self, step: Step) -> Plan:
+        """Plan the next step. A step that raises changes nothing."""
+        delta = self._resolve(step)
+        plan = self._sidecar.plan(delta, self._local.state) if self._sidecar else None
+        if plan is None:
+            plan = self._local.plan(delta)
+        self._roster.commit(step, delta)
+        return plan
+
+    def dispatch(self, step: Step) -> Shape:
+        """This rank's proposal for the next step, to share with other data-parallel ranks. Changes nothing."""
+        return self._local.propose(self._resolve(step))
+
+    def fixed_row(self, req_id: str) -> int:
+        """The row that a request holds from its first plan until it finishes."""
+        return self._roster.row(req_id)
+
+    def close(self) -> None:
+        self._closed = True
+        if self._sidecar:
+            self._sidecar.close()
+
+    def __enter__(self) -> "Planner":
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def _resolve(self, step: Step) -> Delta:
+        if self._closed:
+            raise UnavailableError("this planner is closed")
+        if not isinstance(step, Step):
+            raise StepError(f"must be a Step, not {brief(step)}; Step.from_dict reads the JSON form", "step")
+        return self._roster.resolve(step)
