@@ -1,0 +1,1 @@
+"""The sidecar: thin gRPC and HTTP shells around the planner."""

@@ -1,0 +1,98 @@
+"""The HTTP server: health, metrics, stateless planning and the debug view."""
+
+import socket
+import threading
+
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import JSONResponse
+from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client.exposition import choose_encoder
+
+from slotwise.planner.errors import ConfigError, SlotwiseError, UnavailableError
+from slotwise.server.service import Service
+from slotwise.server.statuses import BodyTooLargeError, http_response
+from slotwise.wire.plain import parse_json
+
+MAX_BODY_BYTES = 2**24
+
+
+def make_app(service: Service) -> FastAPI:
+    # The generated docs pages load scripts from other hosts.
+    app = FastAPI(title="Slotwise", docs_url=None, redoc_url=None)
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
+    registry.register(service.metrics)
+    if service.verifier:
+        registry.register(service.verifier)
+
+    @app.exception_handler(SlotwiseError)
+    async def refuse(_: Request, error: SlotwiseError) -> Response:
+        return http_response(error)
+
+    @app.get("/healthz")
+    async def healthz() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @app.get("/readyz")
+    async def readyz() -> dict[str, str]:
+        service.require_ready()
+        return {"status": "ready"}
+
+    @app.get("/metrics")
+    def metrics(request: Request) -> Response:
+        encode, content_type = choose_encoder(request.headers.get("accept", ""))
+        return Response(encode(registry), media_type=content_type)
+
+    @app.post("/v1/plan")
+    async def plan(request: Request) -> Response:
+        """Plan one step with no history. The body is a step in the JSON form, plus `config`."""
+        try:
+            body = await _read_body(request)
+            return await run_in_threadpool(lambda: JSONResponse(service.plan_once(parse_json(body, "body")).to_dict()))
+        except SlotwiseError:
+            service.metrics.add_refusal()
+            raise
+
+    @app.get("/debug/workers")
+    def workers() -> Response:
+        return JSONResponse({"workers": service.describe_workers()})
+
+    return app
+
+
+async def _read_body(request: Request) -> bytes:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_BODY_BYTES:
+            raise BodyTooLargeError(f"is above the limit of {MAX_BODY_BYTES} bytes", "body")
+    return bytes(body)
+
+
+class HttpServer:
+    """Runs in a thread of its own, so that it answers while kernels compile."""
+
+    def __init__(self, address: str, service: Service) -> None:
+        host, _, port = address.rpartition(":")
+        if not (host and port.isdecimal() and int(port) < 2**16):
+            raise ConfigError(f"{address!r} is not host:port", "--http")
+        family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
+        try:
+            listener = socket.create_server((host.strip("[]"), int(port)), family=family)
+        except OSError as error:
+            raise UnavailableError(f"cannot listen on {address}: {error.strerror}") from None
+        # Accepted sockets inherit this. Without it, each reply on a kept-alive connection waits for a delayed ACK.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.address = f"{host}:{listener.getsockname()[1]}"
+        config = uvicorn.Config(make_app(service), log_config=None, log_level="warning", timeout_graceful_shutdown=2)
+        self._server = uvicorn.Server(config)
+        self._thread = threading.Thread(target=self._server.run, args=([listener],), name="slotwise-http", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._server.should_exit = True
+        self._thread.join()

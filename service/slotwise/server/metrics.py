@@ -1,0 +1,110 @@
+"""Prometheus series. A step only adds to plain totals; series are made when they are scraped."""
+
+import copy
+import threading
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from slotwise.planner.config import Config
+from slotwise.planner.plan import PHASES, Plan
+from slotwise.planner.tally import Histogram, Tally
+
+_PLANNING_BOUNDS_S = (10e-6, 20e-6, 35e-6, 50e-6, 75e-6, 100e-6, 150e-6, 250e-6, 500e-6, 1e-3, 2.5e-3, 10e-3, 0.1)
+_MAX_ENGINES = 1024
+
+
+class _Engine:
+    """Tells which rank of an engine is the first to report each step."""
+
+    def __init__(self) -> None:
+        self._last_by_rank: dict[int, int] = {}
+        self._highest = -1
+
+    def is_first(self, rank: int, number: int) -> bool:
+        last = self._last_by_rank.get(rank, -1)
+        if number < last or number == last == 0:  # The engine has started again.
+            self._last_by_rank.clear()
+            self._highest = -1
+        self._last_by_rank[rank] = number
+        if number <= self._highest:
+            return False
+        self._highest = number
+        return True
+
+
+class Metrics(Collector):
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._tally = Tally()
+        self._planning = Histogram(_PLANNING_BOUNDS_S)
+        self._engines: OrderedDict[str, _Engine] = OrderedDict()
+        self._refusals = 0
+        self._resyncs = 0
+        self.num_workers = 0
+
+    def add_plan(self, config: Config, number: int | None, plan: Plan, seconds: float) -> None:
+        """`number` is None for a stateless call."""
+        with self._lock:
+            self._planning.add(seconds)
+            if not config.engine_id or self._is_first(config, number):
+                self._tally.add(plan)
+
+    def add_refusal(self) -> None:
+        with self._lock:
+            self._refusals += 1
+
+    def add_resync(self) -> None:
+        with self._lock:
+            self._resyncs += 1
+
+    def collect(self) -> Iterator[Metric]:
+        with self._lock:
+            tally, planning = copy.deepcopy((self._tally, self._planning))
+        none_by_phase = dict.fromkeys(PHASES, 0)  # The flat layout pads no blocks and has no buckets to miss.
+        yield _counter("steps", "Steps that ran requests.", "composition", tally.steps)
+        yield _counter("tokens", "Real tokens.", "phase", tally.tokens)
+        yield _counter("padding_tokens", "Padding tokens.", "cause", tally.padding_tokens)
+        yield _counter("kv_blocks", "KV blocks that attention reads.", "phase", tally.kv_blocks)
+        yield _counter("padding_kv_blocks", "Padding in lists of KV blocks.", "phase", none_by_phase)
+        yield _counter("bucket_misses", "Batches that no warmed bucket covers.", "phase", none_by_phase)
+        passes = CounterMetricFamily("slotwise_forward_passes", "Batches.", labels=["graph_mode", "reason"])
+        for (graph_mode, reason), count in tally.forward_passes.items():
+            passes.add_metric([graph_mode, reason or "none"], count)
+        yield passes
+        yield CounterMetricFamily("slotwise_reorder_swaps", "Row swaps.", tally.swaps)
+        yield _histogram("batch_rows", "Requests per batch.", tally.batch_rows)
+        yield _histogram("batch_tokens", "Real tokens per batch.", tally.batch_tokens)
+        yield _histogram(
+            "padding_ratio", "Padding divided by real plus padding tokens, per batch.", tally.padding_ratio
+        )
+        yield _histogram("planning_seconds", "Time to plan a step, without the transport.", planning)
+        yield CounterMetricFamily("slotwise_refusals", "Configs, steps and messages refused.", self._refusals)
+        yield CounterMetricFamily("slotwise_resyncs", "Times that a worker sent its whole state.", self._resyncs)
+        yield GaugeMetricFamily("slotwise_workers", "Attached workers.", self.num_workers)
+
+    def _is_first(self, config: Config, number: int | None) -> bool:
+        if number is None:
+            return config.rank == 0
+        if config.engine_id not in self._engines:
+            self._engines[config.engine_id] = _Engine()
+            if len(self._engines) > _MAX_ENGINES:
+                self._engines.popitem(last=False)
+        self._engines.move_to_end(config.engine_id)
+        return self._engines[config.engine_id].is_first(config.rank, number)
+
+
+def _counter(name: str, description: str, label: str, totals: Mapping[str, int]) -> Metric:
+    family = CounterMetricFamily(f"slotwise_{name}", description, labels=[label])
+    for value, total in totals.items():
+        family.add_metric([value], total)
+    return family
+
+
+def _histogram(name: str, description: str, histogram: Histogram) -> Metric:
+    bounds = [*(str(float(bound)) for bound in histogram.bounds), "+Inf"]
+    buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
+    return HistogramMetricFamily(f"slotwise_{name}", description, buckets=buckets, sum_value=histogram.total)

@@ -1,0 +1,73 @@
+"""What gRPC and HTTP share: the attached workers, stateless planning and readiness."""
+
+import itertools
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from slotwise.planner.config import Config
+from slotwise.planner.errors import StepError, UnavailableError, brief
+from slotwise.planner.plan import Plan
+from slotwise.planner.stateless import plan_once
+from slotwise.planner.step import Step
+from slotwise.server.attachment import Attachment
+from slotwise.server.live_verifier import LiveVerifier
+from slotwise.server.metrics import Metrics
+
+logger = logging.getLogger(__name__)
+
+
+class Service:
+    def __init__(self, max_workers: int, verifier: LiveVerifier | None) -> None:
+        self.max_workers = max_workers
+        self.verifier = verifier
+        self.metrics = Metrics()
+        self.ready = False
+        self._lock = threading.Lock()
+        self._worker_ids = itertools.count(1)
+        self._attachments: dict[int, Attachment] = {}
+
+    def require_ready(self) -> None:
+        if not self.ready:
+            raise UnavailableError("not ready: compiling kernels, or shutting down")
+
+    def plan_once(self, body: object) -> Plan:
+        """Plan a step in its JSON form that also carries `config`."""
+        self.require_ready()
+        started = time.perf_counter()
+        if not isinstance(body, dict):
+            raise StepError(f"must be an object with config and requests, not {brief(body)}", "body")
+        config = Config.from_dict(body.get("config"))
+        plan = plan_once(config, Step.from_dict({key: value for key, value in body.items() if key != "config"}))
+        self.metrics.add_plan(config, None, plan, time.perf_counter() - started)
+        return plan
+
+    @contextmanager
+    def attach(self, config: Config, peer: str) -> Iterator[Attachment]:
+        self.require_ready()
+        with self._lock:
+            if len(self._attachments) >= self.max_workers:
+                raise UnavailableError(f"full: {self.max_workers} workers are attached; raise --max-workers")
+            worker_id = next(self._worker_ids)
+            feed = self.verifier.feed(worker_id, config) if self.verifier else None
+            attachment = self._attachments[worker_id] = Attachment(worker_id, peer, config, self.metrics, feed)
+            self.metrics.num_workers = len(self._attachments)
+        logger.info("worker %d attached: profile %s, model %r", worker_id, config.profile, config.model)
+        for warning in attachment.warnings:
+            logger.warning("worker %d: %s", worker_id, warning)
+        try:
+            yield attachment
+        finally:
+            attachment.close()
+            with self._lock:
+                del self._attachments[worker_id]
+                self.metrics.num_workers = len(self._attachments)
+            logger.info("worker %d left after %d steps", worker_id, attachment.next_step)
+
+    def describe_workers(self) -> list[dict[str, Any]]:
+        with self._lock:
+            attachments = list(self._attachments.values())
+        return [attachment.describe() for attachment in attachments]
