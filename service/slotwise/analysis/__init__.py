@@ -1,0 +1,1 @@
+"""Offline tools: reading recordings and traces, simulating a scheduler, and replay."""

@@ -1,0 +1,59 @@
+"""A real sidecar in a child process."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from slotwise.planner.errors import UnavailableError
+
+_READY = re.compile(r"slotwise ready grpc=(.+) http=(\S+)")
+_TIMEOUT_S = 10
+
+
+class LocalSidecar(NamedTuple):
+    target: str
+    url: str
+    process: "subprocess.Popen[str]"
+    log: Path
+
+    def scrape(self) -> dict[tuple[str, ...], float]:
+        """Each sample of /metrics, by its name and then its label values."""
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(f"{self.url}/metrics", timeout=_TIMEOUT_S) as response:
+            families = text_string_to_metric_families(response.read().decode())
+        return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
+
+
+@contextmanager
+def local_sidecar(*flags: str) -> Iterator[LocalSidecar]:
+    """Serve on a private Unix socket and a free loopback port, unless `flags` say otherwise."""
+    with tempfile.TemporaryDirectory(prefix="slotwise-") as folder:
+        log = Path(folder, "log")
+        addresses = ["--grpc", f"unix://{folder}/grpc.sock", "--http", "127.0.0.1:0"]
+        command = [sys.executable, "-m", "slotwise.cli", "serve", *addresses, *flags]
+        # The caller's variables are meant for another sidecar.
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("SLOTWISE_")}
+        with (
+            log.open("w") as stderr,
+            subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr, text=True, env=environment) as process,
+        ):
+            try:
+                ready = next(filter(None, map(_READY.match, process.stdout or ())), None)
+                if not ready:
+                    raise UnavailableError(f"the sidecar did not start: {log.read_text().strip()}")
+                yield LocalSidecar(ready[1], ready[2], process, log)
+            finally:
+                process.terminate()
+                try:
+                    process.wait(_TIMEOUT_S)
+                except subprocess.TimeoutExpired:
+                    process.kill()

@@ -1,0 +1,35 @@
+"""A replay's progress, on standard error."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from slotwise.analysis.workloads import Workload
+
+
+@contextmanager
+def showing_progress(workload: Workload) -> Iterator[Callable[[], None]]:
+    """Yields what to call after each step. A terminal gets a bar, and a log gets a line now and then."""
+    console = Console(stderr=True, highlight=False)
+    console.print("Starting. The first run also compiles the kernels.")
+    interval_s = 0.2 if console.is_terminal else 10
+    columns = TextColumn(workload.unit), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    # No refresh thread: it would take the interpreter in mid-step and show up as latency.
+    with Progress(
+        *columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("", total=workload.total)
+        due = 0.0
+
+        def on_step() -> None:
+            nonlocal due
+            if time.monotonic() >= due:
+                due = time.monotonic() + interval_s
+                bar.update(task, completed=workload.done, refresh=True)
+                if not console.is_terminal:
+                    console.print(f"{workload.done:,} of {workload.total:,} {workload.unit}")
+
+        yield on_step

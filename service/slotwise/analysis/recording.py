@@ -1,0 +1,58 @@
+"""Recordings: a header line, then one step a line."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from slotwise.analysis.files import Line, json_objects
+from slotwise.planner.config import Config
+from slotwise.planner.errors import ConfigError, FileError, StepError, brief
+from slotwise.planner.step import Step
+
+VERSION = 1
+
+
+class NumberedStep(NamedTuple):
+    line: int | None  # None if the step is not from a file.
+    fields: dict[str, Any]  # The JSON form.
+    step: Step
+
+
+class Recording:
+    def __init__(self, lines: list[Line]) -> None:
+        self._header_line, header = next(json_objects(lines))
+        self._step_lines = lines[1:]
+        if header.keys() != {"version", "config"} or not isinstance(header["config"], dict):
+            problem = f'a recording starts with {{"version": {VERSION}, "config": {{...}}}}, but this has the keys '
+            raise FileError(problem + brief(list(header)), self._header_line)
+        if header["version"] != VERSION:
+            problem = f"version: {brief(header['version'])} is not supported; this release reads version {VERSION}"
+            raise FileError(problem, self._header_line)
+        self._settings: dict[str, Any] = header["config"]
+
+    def __len__(self) -> int:
+        return len(self._step_lines)
+
+    def config(self, overrides: Mapping[str, Any] | None = None) -> Config:
+        try:
+            config = Config.from_dict(self._settings)
+        except ConfigError as error:
+            raise FileError(f"config: {error}", self._header_line) from None
+        return Config.from_dict({**self._settings, **overrides}) if overrides else config
+
+    def steps(self) -> Iterator[NumberedStep]:
+        for line, fields in json_objects(self._step_lines):
+            with at_line(line):
+                step = Step.from_dict(fields)
+            yield NumberedStep(line, fields, step)
+
+
+@contextmanager
+def at_line(line: int | None) -> Iterator[None]:
+    """Blame a refused step on its line, if it has one."""
+    try:
+        yield
+    except StepError as error:
+        if line is None:
+            raise
+        raise FileError(error, line) from None

@@ -1,0 +1,87 @@
+"""Run a workload through a planner, and verify every plan."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from slotwise.analysis.local_sidecar import local_sidecar
+from slotwise.analysis.recording import at_line
+from slotwise.analysis.workloads import Workload
+from slotwise.client import Ledger, VerificationError, connect, verify
+from slotwise.planner.tally import Tally, waste
+
+# Generous, since nothing waits on a replay and the machine may be busy.
+_TIMEOUT_S = 30
+
+
+def replay(workload: Workload, target: str | None, on_step: Callable[[], None]) -> dict[str, Any]:
+    """The report, in its JSON form. Without a target, a sidecar is started and its /metrics is checked too."""
+    config, ledger, tally = workload.config, Ledger(), Tally()
+    latencies_s: list[float] = []
+    num_verified = 0
+    with ExitStack() as stack:
+        sidecar = None if target else stack.enter_context(local_sidecar())
+        address = sidecar.target if sidecar else str(target)
+        planner = stack.enter_context(connect(address, config, fallback=False, timeout_s=_TIMEOUT_S))
+        for line, fields, step in workload.steps():
+            with at_line(line):
+                started = time.perf_counter()
+                plan = planner.plan(step)
+                latencies_s.append(time.perf_counter() - started)
+            try:
+                verify(config, ledger.apply(fields), plan)
+            except VerificationError as error:
+                raise VerificationError(f"the plan of step {num_verified} is wrong: {error}") from None
+            num_verified += 1
+            tally.add(plan)
+            on_step()
+        if sidecar:
+            require_agreement(tally, sidecar.scrape())
+
+    real, padding = sum(tally.tokens.values()), sum(tally.padding_tokens.values())
+    num_passes = sum(tally.forward_passes.values())
+    p50, p99 = np.percentile(latencies_s or [0], [50, 99]) * 1e6
+    return {
+        "requests": workload.num_requests,
+        "steps": len(latencies_s),
+        "steps_verified": num_verified,
+        "composition": tally.steps,
+        "mean_rows": round(tally.batch_rows.total / max(num_passes, 1), 2),
+        "tokens": tally.tokens,
+        "kv_blocks": tally.kv_blocks,
+        "padding_tokens": tally.padding_tokens,
+        "waste": {"tokens": waste(real, padding)},
+        "forward_passes": {
+            mode: sum(count for (each, _), count in tally.forward_passes.items() if each == mode)
+            for mode, _ in tally.forward_passes
+        },
+        "steps_without_graph": {reason: count for (_, reason), count in tally.forward_passes.items() if reason},
+        "swaps": tally.swaps,
+        "latency_us": {"p50": round(p50, 1), "p99": round(p99, 1)},
+        "metrics_checked": sidecar is not None,
+        "simulation": workload.simulation(),
+        "config": config.to_dict(),
+    }
+
+
+def require_agreement(tally: Tally, samples: dict[tuple[str, ...], float]) -> None:
+    """A sidecar that served only this replay must have counted what its worker did."""
+    labelled = {
+        "steps": tally.steps,
+        "tokens": tally.tokens,
+        "kv_blocks": tally.kv_blocks,
+        "padding_tokens": tally.padding_tokens,
+    }
+    totals: dict[tuple[str, ...], int] = {("slotwise_reorder_swaps_total",): tally.swaps}
+    for name, counts in labelled.items():
+        totals |= {(f"slotwise_{name}_total", label): count for label, count in counts.items()}
+    for (mode, reason), count in tally.forward_passes.items():
+        totals["slotwise_forward_passes_total", mode, reason or "none"] = count
+    for key, total in totals.items():
+        if samples.get(key) != total:
+            raise VerificationError(
+                f"/metrics has {samples.get(key)} for {' '.join(key)}, but the plans add up to {total}"
+            )

@@ -1,0 +1,55 @@
+"""A replay's report, for a terminal."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from slotwise.analysis.simulator import STEP_BASE_S, STEP_PER_TOKEN_S
+
+
+def print_report(report: Mapping[str, Any], console: Console) -> None:
+    config, latency, simulation = report["config"], report["latency_us"], report["simulation"]
+    lines = [
+        f"{report['requests']:,} requests in {report['steps']:,} steps, {report['steps_verified']:,} plans verified",
+        f"Profile {config['profile']}: {config['max_num_seqs']:,} rows, {config['max_num_batched_tokens']:,} tokens a "
+        f"step, length {config['max_model_len']:,}, {config['num_blocks']:,} blocks",
+    ]
+    if simulation:
+        lines += [
+            f"Simulated {simulation['seconds']:,.0f} s at {STEP_BASE_S * 1e3:g} ms a step plus "
+            f"{STEP_PER_TOKEN_S * 1e3:g} ms a token",
+            f"{simulation['preemptions']:,} preemptions, {simulation['prefix_hit_tokens']:,} prefix-cached tokens",
+        ]
+    console.print("\n".join(lines), highlight=False)
+
+    num_steps, real = report["steps"], sum(report["tokens"].values())
+    padded = real + sum(report["padding_tokens"].values())
+    eager = {f"no graph: {reason}": count for reason, count in report["steps_without_graph"].items() if count}
+    graphs = {f"{mode} graph": count for mode, count in report["forward_passes"].items() if mode != "NONE"}
+    table = Table("", "", box=box.SIMPLE, show_header=False, pad_edge=False)
+    for _ in range(2):
+        table.add_column(justify="right")
+    for title, counts, whole in (
+        ("Steps by composition", report["composition"], num_steps),
+        ("Steps by graph", graphs | (eager or {"no graph": 0}), num_steps),
+        ("Real tokens by phase", report["tokens"], padded),
+        ("Padding tokens by cause", report["padding_tokens"], padded),
+    ):
+        for index, (name, count) in enumerate(counts.items()):
+            share = f"{count / max(whole, 1):.2%}"
+            table.add_row(
+                "" if index else f"[bold]{title}", name, f"{count:,}", share, end_section=index == len(counts) - 1
+            )
+    console.print(table)
+
+    lines = [
+        f"Waste: {report['waste']['tokens']:.2%} of the tokens run are padding",
+        f"Rows: {report['mean_rows']:,.1f} a batch on average, {report['swaps']:,} swaps in all",
+        f"Latency of plan(): p50 {latency['p50']:,.0f} us, p99 {latency['p99']:,.0f} us",
+    ]
+    if report["metrics_checked"]:
+        lines.append("The sidecar's /metrics agrees with these totals")
+    console.print("\n".join(lines), highlight=False)

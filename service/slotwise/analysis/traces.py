@@ -1,0 +1,123 @@
+"""Request traces: Azure's CSV, Mooncake's JSON Lines, and a built-in seeded workload."""
+
+import csv
+import random
+import re
+from collections.abc import Iterator
+from typing import Annotated, NamedTuple
+
+from pydantic import BaseModel, Field, ValidationError
+
+from slotwise.analysis.files import Line, json_objects
+from slotwise.analysis.timestamps import seconds_from_dates
+from slotwise.planner.errors import FileError, brief, first_problem
+
+# Prompt tokens that one hash id stands for.
+HASH_BLOCK_TOKENS = 512
+AZURE_COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
+
+# Plain digits, perhaps with zero decimals, or digits in groups of three. "1.000" could be either, so is neither.
+_WHOLE_NUMBER = re.compile(r"(\d{1,12})(?:[.,]00?)?|(?![1-9]\d{0,2}[.,]000$)([1-9]\d{0,2}(?:[.,'\s]\d{3}){1,3})")
+
+
+class TraceRequest(NamedTuple):
+    arrival_s: float
+    num_prompt_tokens: int
+    num_output_tokens: int
+    hash_ids: tuple[int, ...] = ()  # Equal ids mean an equal prompt up to the end of that hash block.
+    line: int | None = None
+
+
+class _MooncakeRow(BaseModel):
+    timestamp: Annotated[float, Field(ge=-1e18, le=1e18)]
+    input_length: Annotated[int, Field(ge=1)]
+    output_length: Annotated[int, Field(ge=0)]
+    hash_ids: tuple[int, ...] = ()
+
+
+def read_mooncake(lines: list[Line]) -> list[TraceRequest]:
+    requests = []
+    for number, fields in json_objects(lines):
+        try:
+            row = _MooncakeRow.model_validate({key.lower(): value for key, value in fields.items()})
+        except ValidationError as error:
+            problem, field = first_problem(error)
+            raise FileError(f"{field}: {problem}", number) from None
+        needed = -(-row.input_length // HASH_BLOCK_TOKENS)
+        if len(row.hash_ids) > needed:
+            problem = f"has {len(row.hash_ids)} ids, but one per {HASH_BLOCK_TOKENS} tokens makes {needed}"
+            raise FileError(f"hash_ids: {problem}", number)
+        requests.append(TraceRequest(row.timestamp / 1000, row.input_length, row.output_length, row.hash_ids, number))
+    return _by_arrival(requests)
+
+
+def read_azure(lines: list[Line]) -> list[TraceRequest]:
+    rows = list(_azure_rows(lines))
+    if not rows:
+        raise FileError("has a header but no requests")
+    arrivals = seconds_from_dates([(number, cells[0]) for number, cells in rows], AZURE_COLUMNS[0])
+    requests = [
+        TraceRequest(arrival, _tokens(cells, 1, 1, number), _tokens(cells, 2, 0, number), (), number)
+        for arrival, (number, cells) in zip(arrivals, rows, strict=True)
+    ]
+    return _by_arrival(requests)
+
+
+def builtin_trace(num_requests: int = 600, seed: int = 0) -> list[TraceRequest]:
+    """Chat-like traffic in bursts, where half of the requests start with one of four long system prompts."""
+    rng = random.Random(seed)
+    requests, clock = [], 0.0
+    for index in range(num_requests):
+        clock += rng.expovariate(30 if index % 300 < 150 else 4)
+        prompt, output = 1 + int(rng.lognormvariate(5.8, 1.0)), 1 + int(rng.lognormvariate(4.8, 0.7))
+        shared = (rng.randrange(4),) if rng.random() < 0.5 else ()
+        requests.append(TraceRequest(clock, prompt + HASH_BLOCK_TOKENS * len(shared), output, shared))
+    return requests
+
+
+def _azure_rows(lines: list[Line]) -> Iterator[tuple[int, list[str]]]:
+    """The cells of AZURE_COLUMNS in each row below the header."""
+    wanted = [_column_key(name) for name in AZURE_COLUMNS]
+    at = next((at for at, (_, text) in enumerate(lines) if all(name in _column_key(text) for name in wanted)), None)
+    if at is None:
+        columns_wanted = ", ".join(AZURE_COLUMNS)
+        raise FileError(f"is not JSON Lines, and as an Azure CSV it needs a header with the columns {columns_wanted}")
+    number, header_text = lines[at]
+    try:
+        delimiter = csv.Sniffer().sniff(header_text, ",;\t|").delimiter
+        rows = [(number, _cells(text, delimiter)) for number, text in lines[at:]]
+    except csv.Error as error:
+        raise FileError(f"is not CSV separated by commas, semicolons, tabs or bars: {error}") from None
+    header = [_column_key(cell) for cell in rows[0][1]]
+    for name, key in zip(AZURE_COLUMNS, wanted, strict=True):
+        if header.count(key) != 1:
+            raise FileError(f"needs exactly one column {name}", number)
+    columns = [header.index(key) for key in wanted]
+    for number, cells in rows[1:]:
+        if not any(cells) or cells == rows[0][1]:
+            continue
+        if len(cells) <= max(columns) or any(cells[len(header) :]):
+            raise FileError(f"has {len(cells)} cells under a header of {len(header)}", number)
+        yield number, [cells[column] for column in columns]
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+
+
+def _column_key(text: str) -> str:
+    return re.sub(r"[\W_]", "", text).lower()
+
+
+def _tokens(cells: list[str], column: int, least: int, line: int) -> int:
+    match = _WHOLE_NUMBER.fullmatch(cells[column])
+    count = int(re.sub(r"\D", "", match[1] or match[2])) if match else -1
+    if count < least:
+        problem = f"{brief(cells[column])} must be a whole number of at least {least}, in plain digits"
+        raise FileError(f"{AZURE_COLUMNS[column]}: {problem}", line)
+    return count
+
+
+def _by_arrival(requests: list[TraceRequest]) -> list[TraceRequest]:
+    requests = sorted(requests, key=lambda request: request.arrival_s)
+    return [request._replace(arrival_s=request.arrival_s - requests[0].arrival_s) for request in requests]
