@@ -1,0 +1,126 @@
+"""Time per step beside a bare gRPC echo, and against context length. docs/performance.md has the method."""
+
+import argparse
+import time
+from collections import defaultdict
+from itertools import count, islice
+
+import numpy as np
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from slotwise.analysis.local_sidecar import local_sidecar
+from slotwise.client import Config, Step, connect
+from slotwise.planner.pipeline import Pipeline
+from slotwise.planner.roster import Roster
+from slotwise.planner.stateless import compile_kernels
+from slotwise.server.attachment import Attachment
+from slotwise.server.metrics import Metrics
+from slotwise.wire.packed import pack_step
+from tests.benchmarks.echo import echo_stream
+from tests.cases import known, new, step
+from tests.streams import STREAMS, load_stream, stream_path
+
+ECHO, PLANNER, SIDECAR, EMBEDDED, GRPC = (
+    "Bare gRPC stream echo",
+    "Planner alone",
+    "Sidecar, bytes to bytes",
+    "plan(), embedded",
+    "plan(), gRPC stream",
+)
+CONTEXTS = (1_000, 8_000, 32_000, 128_000)
+
+
+def deltas_of(config, steps):
+    roster = Roster(config)
+    for each in steps:
+        delta = roster.resolve(each)
+        roster.commit(each, delta)
+        yield delta
+
+
+def microseconds(function, inputs):
+    times = []
+    for each in inputs:
+        started = time.perf_counter()
+        function(each)
+        times.append((time.perf_counter() - started) * 1e6)
+    return times
+
+
+def one_round(config, steps, target, echo):
+    """Each contender runs all steps back to back, from a fresh state."""
+    deltas = list(deltas_of(config, steps))
+    packed = [pack_step(number, delta) for number, delta in enumerate(deltas)]
+    with connect("embedded", config) as embedded, connect(target, config, fallback=False) as remote:
+        return {
+            ECHO: microseconds(echo, packed),
+            PLANNER: microseconds(Pipeline(config).plan, deltas),
+            SIDECAR: microseconds(Attachment(1, "", config, Metrics(), None).plan, packed),
+            EMBEDDED: microseconds(embedded.plan, steps),
+            GRPC: microseconds(remote.plan, steps),
+        }
+
+
+def stream_table(name, rounds, target, echo):
+    config, recorded = load_stream(name)
+    steps = [Step.from_dict(fields) for fields, _ in recorded]
+    times = defaultdict(list)
+    for _ in range(rounds):
+        for contender, samples in one_round(config, steps, target, echo).items():
+            times[contender] += samples
+    table = Table(f"stream_{name}", "p50 us", "p99 us", "p50 / echo", box=box.MARKDOWN)
+    for contender, samples in times.items():
+        p50, p99 = np.percentile(samples, [50, 99])
+        table.add_row(contender, f"{p50:.0f}", f"{p99:.0f}", f"{p50 / np.median(times[ECHO]):.1%}")
+    return table
+
+
+def decodes(context, num_reqs=256, num_steps=400, block_size=16):
+    """A first step that brings the tables, then decodes, of which one in `block_size` takes a new block."""
+    blocks = count(1)
+    lengths = {f"r{row}": context + row for row in range(num_reqs)}
+    tables = {req_id: list(islice(blocks, length // block_size + 1)) for req_id, length in lengths.items()}
+    steps = [step(*(new(req_id, length, length, 1, tables[req_id]) for req_id, length in lengths.items()))]
+    for ahead in range(1, num_steps):
+        positions = ((req_id, length + ahead) for req_id, length in lengths.items())
+        steps.append(
+            step(*(known(each, at, 1, *([] if at % block_size else [[next(blocks)]])) for each, at in positions))
+        )
+    return Config(num_blocks=next(blocks), max_model_len=context + num_reqs + num_steps), steps
+
+
+def context_table(rounds, target, echo):
+    loads = {context: decodes(context) for context in CONTEXTS}
+    times = defaultdict(list)
+    for _ in range(rounds):
+        for context, (config, steps) in loads.items():
+            for contender, samples in one_round(config, steps, target, echo).items():
+                times[context, contender] += samples[1:]
+    shown = (PLANNER, EMBEDDED, GRPC)
+    table = Table("Context of 256 decodes", *(f"{contender}, p50 us" for contender in shown), box=box.MARKDOWN)
+    for context in CONTEXTS:
+        medians = ((np.median(times[context, each]), np.median(times[CONTEXTS[0], each])) for each in shown)
+        table.add_row(f"{context:,}", *(f"{median:.0f} ({median / shortest:.2f}x)" for median, shortest in medians))
+    return table
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("streams", nargs="*", default=["wide", "chat"], help=f"any of {', '.join(STREAMS)}")
+    parser.add_argument("--rounds", type=int, default=7)
+    options = parser.parse_args()
+    console = Console(width=120)
+    compile_kernels()
+    with local_sidecar() as sidecar, echo_stream() as echo:
+        for name in options.streams:
+            if stream_path(name):
+                console.print(stream_table(name, options.rounds, sidecar.target, echo))
+            else:
+                console.print(f"Skipped stream_{name}: it is kept in ../shared/vectors/vllm. Try hybrid.")
+        console.print(context_table(options.rounds, sidecar.target, echo))
+
+
+if __name__ == "__main__":
+    main()
