@@ -3,7 +3,8 @@
 import argparse
 import time
 from collections import defaultdict
-from itertools import count, islice
+from contextlib import ExitStack
+from itertools import count, islice, product
 
 import numpy as np
 from rich import box
@@ -30,6 +31,7 @@ ECHO, PLANNER, SIDECAR, EMBEDDED, GRPC = (
     "plan(), gRPC stream",
 )
 CONTEXTS = (1_000, 8_000, 32_000, 128_000)
+STEPS_PER_TURN = 100
 
 
 def deltas_of(config, steps):
@@ -40,40 +42,43 @@ def deltas_of(config, steps):
         yield delta
 
 
-def microseconds(function, inputs):
-    times = []
-    for each in inputs:
-        started = time.perf_counter()
-        function(each)
-        times.append((time.perf_counter() - started) * 1e6)
+def contenders(config, steps, target, echo, stack):
+    """Each as a function with a fresh state, and its input for every step."""
+    deltas = list(deltas_of(config, steps))
+    packed = [pack_step(number, delta) for number, delta in enumerate(deltas)]
+    return {
+        ECHO: (echo, packed),
+        PLANNER: (Pipeline(config).plan, deltas),
+        SIDECAR: (Attachment(1, "", config, Metrics(), None).plan, packed),
+        EMBEDDED: (stack.enter_context(connect("embedded", config)).plan, steps),
+        GRPC: (stack.enter_context(connect(target, config, fallback=False)).plan, steps),
+    }
+
+
+def measure(loads, shown, rounds, target, echo):
+    """Microseconds per step, by load and contender. They take turns, so that a noisy neighbour slows all alike."""
+    times = defaultdict(list)
+    for _ in range(rounds):
+        with ExitStack() as stack:
+            entrants = {name: contenders(*load, target, echo, stack) for name, load in loads.items()}
+            for start in range(0, max(len(steps) for _, steps in loads.values()), STEPS_PER_TURN):
+                for contender, name in product(shown, loads):
+                    function, inputs = entrants[name][contender]
+                    for each in inputs[start : start + STEPS_PER_TURN]:
+                        started = time.perf_counter()
+                        function(each)
+                        times[name, contender].append((time.perf_counter() - started) * 1e6)
     return times
 
 
-def one_round(config, steps, target, echo):
-    """Each contender runs all steps back to back, from a fresh state."""
-    deltas = list(deltas_of(config, steps))
-    packed = [pack_step(number, delta) for number, delta in enumerate(deltas)]
-    with connect("embedded", config) as embedded, connect(target, config, fallback=False) as remote:
-        return {
-            ECHO: microseconds(echo, packed),
-            PLANNER: microseconds(Pipeline(config).plan, deltas),
-            SIDECAR: microseconds(Attachment(1, "", config, Metrics(), None).plan, packed),
-            EMBEDDED: microseconds(embedded.plan, steps),
-            GRPC: microseconds(remote.plan, steps),
-        }
-
-
-def stream_table(name, rounds, target, echo):
+def stream_table(name, *setup):
     config, recorded = load_stream(name)
     steps = [Step.from_dict(fields) for fields, _ in recorded]
-    times = defaultdict(list)
-    for _ in range(rounds):
-        for contender, samples in one_round(config, steps, target, echo).items():
-            times[contender] += samples
+    times = measure({name: (config, steps)}, (ECHO, PLANNER, SIDECAR, EMBEDDED, GRPC), *setup)
     table = Table(f"stream_{name}", "p50 us", "p99 us", "p50 / echo", box=box.MARKDOWN)
-    for contender, samples in times.items():
+    for (_, contender), samples in times.items():
         p50, p99 = np.percentile(samples, [50, 99])
-        table.add_row(contender, f"{p50:.0f}", f"{p99:.0f}", f"{p50 / np.median(times[ECHO]):.1%}")
+        table.add_row(contender, f"{p50:.0f}", f"{p99:.0f}", f"{p50 / np.median(times[name, ECHO]):.1%}")
     return table
 
 
@@ -91,14 +96,9 @@ def decodes(context, num_reqs=256, num_steps=400, block_size=16):
     return Config(num_blocks=next(blocks), max_model_len=context + num_reqs + num_steps), steps
 
 
-def context_table(rounds, target, echo):
-    loads = {context: decodes(context) for context in CONTEXTS}
-    times = defaultdict(list)
-    for _ in range(rounds):
-        for context, (config, steps) in loads.items():
-            for contender, samples in one_round(config, steps, target, echo).items():
-                times[context, contender] += samples[1:]
+def context_table(*setup):
     shown = (PLANNER, EMBEDDED, GRPC)
+    times = measure({context: decodes(context) for context in CONTEXTS}, shown, *setup)
     table = Table("Context of 256 decodes", *(f"{contender}, p50 us" for contender in shown), box=box.MARKDOWN)
     for context in CONTEXTS:
         medians = ((np.median(times[context, each]), np.median(times[CONTEXTS[0], each])) for each in shown)

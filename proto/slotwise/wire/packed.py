@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from slotwise.planner.arrays import BOOL, INT32, INT64, UINT8
 from slotwise.planner.config import Config
 from slotwise.planner.delta import NEW, Columns, Delta, Snapshot
 from slotwise.planner.errors import WireError
@@ -34,7 +35,6 @@ _STEP_TAG, _SNAPSHOT_TAG, _PLAN_TAG, _FLAT_BATCH_TAG = b"sw1step.", b"sw1snap.",
 
 _NUM_REQUEST_COLUMNS = Columns._fields.index("num_new_blocks")
 _REASONS = (None, *REASONS)
-_BOOL, _UINT8, _INT32, _INT64 = map(np.dtype, (np.bool_, np.uint8, np.int32, np.int64))
 _ALIGNMENT = 8
 
 
@@ -54,9 +54,9 @@ def unpack_step(data: bytes, config: Config, ids_by_row: NDArray[np.object_]) ->
     if num_reqs > config.max_tracked_requests or num_finished > config.max_tracked_requests:
         raise WireError("lists more requests than max_tracked_requests", "step")
     num_groups = len(config.kv_groups)
-    per_request = reader.array(_INT32, _NUM_REQUEST_COLUMNS * num_reqs).reshape(_NUM_REQUEST_COLUMNS, num_reqs)
-    num_new_blocks = reader.array(_INT32, num_reqs * num_groups).reshape(num_reqs, num_groups)
-    arrays = *per_request, num_new_blocks, reader.array(_INT32, num_block_ids), reader.array(_INT32, num_finished)
+    per_request = reader.array(INT32, _NUM_REQUEST_COLUMNS * num_reqs).reshape(_NUM_REQUEST_COLUMNS, num_reqs)
+    num_new_blocks = reader.array(INT32, num_reqs * num_groups).reshape(num_reqs, num_groups)
+    arrays = *per_request, num_new_blocks, reader.array(INT32, num_block_ids), reader.array(INT32, num_finished)
     columns = Columns._make(arrays)
     new_indices = (columns.admission == NEW).nonzero()[0].tolist()
     new_ids = reader.ids(id_bytes, len(new_indices))
@@ -84,11 +84,11 @@ def unpack_snapshot(data: bytes, config: Config) -> Snapshot:
     if num_reqs > config.max_tracked_requests or num_rows > config.max_num_seqs:
         raise WireError("holds more requests than the config allows", "snapshot")
     num_groups = len(config.kv_groups)
-    rows = reader.array(_INT32, num_reqs)
-    num_blocks = reader.array(_INT32, num_reqs * num_groups).reshape(num_reqs, num_groups)
-    block_ids = reader.array(_INT32, num_block_ids)
-    drafts = reader.array(_INT32, num_reqs)
-    row_order = reader.array(_INT32, num_rows)
+    rows = reader.array(INT32, num_reqs)
+    num_blocks = reader.array(INT32, num_reqs * num_groups).reshape(num_reqs, num_groups)
+    block_ids = reader.array(INT32, num_block_ids)
+    drafts = reader.array(INT32, num_reqs)
+    row_order = reader.array(INT32, num_rows)
     req_ids = reader.ids(id_bytes, num_reqs)
     reader.end()
     return Snapshot(num_steps, req_ids, rows, num_blocks, block_ids, drafts, row_order)
@@ -111,9 +111,9 @@ def unpack_plan(data: bytes, config: Config, number: int, delta: Delta, tables: 
     answers, *counts, num_reqs, num_swaps, num_regions, num_batches = reader.header(_PLAN, _PLAN_TAG)
     if answers != number or num_reqs != len(delta.req_ids):
         raise WireError(f"does not answer step {number}", "plan")
-    step_indices = reader.array(_INT32, num_reqs)
-    swaps = reader.array(_INT32, 2 * num_swaps).reshape(num_swaps, 2)
-    region_sizes = reader.array(_INT32, num_regions)
+    step_indices = reader.array(INT32, num_reqs)
+    swaps = reader.array(INT32, 2 * num_swaps).reshape(num_swaps, 2)
+    region_sizes = reader.array(INT32, num_regions)
     reader.align()
     batches = [_read_flat_batch(reader, config, delta, tables) for _ in range(num_batches)]
     reader.end()
@@ -160,18 +160,18 @@ def _read_flat_batch(reader: _Reader, config: Config, delta: Delta, tables: Bloc
         graph_mode=reader.choice(GRAPH_MODES, mode),
         reason=reader.choice(_REASONS, reason),
         num_tokens=num_tokens,
-        positions=reader.array(_INT64, padded_tokens),
-        token_indices=reader.array(_INT64, padded_tokens),
-        logits_indices=reader.array(_INT64, num_reqs + drafts),
-        target_logits_indices=reader.array(_INT64, drafts),
-        bonus_logits_indices=reader.array(_INT64, num_reqs),
+        positions=reader.array(INT64, padded_tokens),
+        token_indices=reader.array(INT64, padded_tokens),
+        logits_indices=reader.array(INT64, num_reqs + drafts),
+        target_logits_indices=reader.array(INT64, drafts),
+        bonus_logits_indices=reader.array(INT64, num_reqs),
         slot_mapping=tuple([reader.array(slot_dtype, padded_tokens) for _ in config.kv_groups]),
-        query_start_loc=reader.array(_INT32, padded_reqs + 1),
-        seq_lens=reader.array(_INT32, padded_reqs),
-        step_indices=reader.array(_INT32, num_reqs),
-        idx_mapping=reader.array(_INT32, num_reqs),
-        phases=reader.array(_UINT8, num_reqs),
-        discard_mask=reader.array(_BOOL, num_reqs),
+        query_start_loc=reader.array(INT32, padded_reqs + 1),
+        seq_lens=reader.array(INT32, padded_reqs),
+        step_indices=reader.array(INT32, num_reqs),
+        idx_mapping=reader.array(INT32, num_reqs),
+        phases=reader.array(UINT8, num_reqs),
+        discard_mask=reader.array(BOOL, num_reqs),
         _listed_ids=delta.req_ids,
         _tables=tables,
     )

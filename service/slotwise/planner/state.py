@@ -5,7 +5,7 @@ The sidecar holds one of these as a cache, and the client holds the mirror that 
 
 import numpy as np
 
-from slotwise.planner.arrays import Bools, Int32s
+from slotwise.planner.arrays import INT32, Bools, Int32s
 from slotwise.planner.config import Config
 from slotwise.planner.delta import RUNNING, Delta, Snapshot
 from slotwise.planner.errors import WireError
@@ -30,7 +30,7 @@ class RequestState:
     def update(self, delta: Delta, order: Int32s) -> None:
         """Take in a checked step, and the order (batch row to index in the step) chosen for it."""
         columns = delta.columns
-        row_order = columns.rows.take(order)
+        row_order = np.empty(len(order), INT32)
         _update(
             columns.finished_rows,
             columns.rows,
@@ -38,7 +38,9 @@ class RequestState:
             columns.num_draft_tokens,
             columns.num_new_blocks,
             columns.new_block_ids,
+            order,
             self.row_order,
+            row_order,
             self.tracked,
             self.num_draft_tokens,
             self.num_blocks,
@@ -84,12 +86,16 @@ def _update(
     num_draft_tokens: Int32s,
     num_new_blocks: Int32s,
     new_block_ids: Int32s,
+    order: Int32s,
     last_row_order: Int32s,
+    row_order: Int32s,
     tracked: Bools,
     last_num_draft_tokens: Int32s,
     num_blocks: Int32s,
     block_ids: Int32s,
 ) -> None:
+    for batch_row, index in enumerate(order):
+        row_order[batch_row] = rows[index]
     for row in finished_rows:
         tracked[row] = False
     for row in last_row_order:
@@ -98,12 +104,13 @@ def _update(
     for index, row in enumerate(rows):
         tracked[row] = True
         last_num_draft_tokens[row] = num_draft_tokens[index]
-        for group in range(num_blocks.shape[0]):
-            kept = num_blocks[group, row] if admission[index] == RUNNING else 0
-            for column in range(kept, kept + num_new_blocks[index, group]):
-                block_ids[group, row, column] = new_block_ids[source]
+        for group in range(num_new_blocks.shape[1]):
+            if admission[index] != RUNNING:
+                num_blocks[group, row] = 0
+            for _ in range(num_new_blocks[index, group]):
+                block_ids[group, row, num_blocks[group, row]] = new_block_ids[source]
+                num_blocks[group, row] += 1
                 source += 1
-            num_blocks[group, row] = kept + num_new_blocks[index, group]
 
 
 def _check_snapshot(config: Config, snapshot: Snapshot) -> None:

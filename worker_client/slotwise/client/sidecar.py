@@ -58,7 +58,7 @@ class Sidecar:
         except BaseException:
             self._drop()  # After an interrupt, the next response could be this step's.
             raise
-        mirror.update(delta, plan.step_indices)
+        mirror.update(delta, plan.step_indices.copy())  # Kernels are compiled for writable arrays only.
         return plan
 
     def close(self) -> None:

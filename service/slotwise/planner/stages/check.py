@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slotwise.planner.arrays import ABSENT, Bools, Int32s
+from slotwise.planner.arrays import ABSENT, Bools, Int32s, Int64s, UInt8s
 from slotwise.planner.config import Config
 from slotwise.planner.delta import NEW, RESUMED, RUNNING, Columns, Delta
 from slotwise.planner.errors import StepError
@@ -72,7 +72,9 @@ _MESSAGES = {
     _SLOT_TAKEN: ("block_ids", "slot {value} of KV group {group} is also written by a token of request {other!r}"),
 }
 
-_FREE, _TRACKED, _LISTED = 0, 1, 2
+_FREE, _TRACKED, _LISTED = range(3)
+# A run is the slots that one request writes in one block.
+_BLOCK, _FIRST_SLOT, _END_SLOT, _WRITER = range(4)
 
 
 class _Limits(NamedTuple):
@@ -87,7 +89,7 @@ class _Limits(NamedTuple):
 
 class Checker:
     def __init__(self, config: Config) -> None:
-        self._limits = _Limits(
+        limits = _Limits(
             config.max_num_seqs,
             config.max_num_batched_tokens,
             config.max_model_len,
@@ -96,15 +98,20 @@ class Checker:
             config.num_blocks,
             -1 if config.null_block is None else config.null_block,
         )
+        self._limits = tuple(limits)
         self._table_widths = np.array(config.table_widths, np.int32)
         # 0 marks a group without per-token slots.
-        self._block_sizes = np.array(
-            [0 if group.recurrent else group.block_size for group in config.kv_groups], np.int32
+        self._block_sizes = np.array([0 if each.recurrent else each.block_size for each in config.kv_groups], np.int32)
+        self._status = np.empty(config.max_tracked_requests, np.uint8)
+        max_runs = 2 * config.max_num_seqs + config.max_num_batched_tokens // min(
+            g.block_size for g in config.kv_groups
         )
+        self._runs = np.empty((max_runs, 4), np.int64)
+        self._buckets = np.empty(8 * max_runs, np.int32)
 
     def check(self, delta: Delta, state: RequestState) -> None:
         finding = _check(
-            delta.columns,
+            tuple(delta.columns),  # Numba takes a plain tuple several times faster than a named one.
             self._limits,
             self._table_widths,
             self._block_sizes,
@@ -112,6 +119,9 @@ class Checker:
             state.num_draft_tokens,
             state.num_blocks,
             state.block_ids,
+            self._status,
+            self._runs,
+            self._buckets,
         )
         if finding[0] != _SOUND:
             raise _error(delta, *finding)
@@ -128,32 +138,37 @@ def _error(delta: Delta, fault: int, index: int, group: int, value: int, bound: 
 
 @kernel
 def _check(
-    step: Columns,
-    limits: _Limits,
+    columns: tuple[Int32s, ...],
+    limit_values: tuple[int, ...],
     table_widths: Int32s,
     block_sizes: Int32s,
     tracked: Bools,
     last_num_draft_tokens: Int32s,
     num_blocks: Int32s,
     block_ids: Int32s,
+    status: UInt8s,
+    runs: Int64s,
+    buckets: Int32s,
 ) -> Finding:
     """Each check relies on those before it."""
+    step, limits = Columns(*columns), _Limits(*limit_values)
     if len(step.rows) > limits.max_num_seqs:
         return _TOO_MANY_REQUESTS, limits.max_num_seqs, 0, len(step.rows), limits.max_num_seqs
-    finding = _check_rows(step.finished_rows, step.rows, step.admission, tracked)
+    finding = _check_rows(step.finished_rows, step.rows, step.admission, tracked, status)
     if finding[0] == _SOUND:
         finding = _check_counts(step, limits, last_num_draft_tokens)
     if finding[0] == _SOUND:
         finding = _check_new_blocks(step, limits.num_blocks, table_widths, num_blocks)
-    for group, block_size in enumerate(block_sizes):
-        if finding[0] == _SOUND and block_size:
-            finding = _check_writes(step, group, block_size, limits.null_block, num_blocks[group], block_ids[group])
+    for group, size in enumerate(block_sizes):
+        if finding[0] == _SOUND and size:
+            finding = _check_writes(step, group, size, limits.null_block, num_blocks, block_ids, runs, buckets)
     return finding
 
 
 @kernel
-def _check_rows(finished_rows: Int32s, rows: Int32s, admission: Int32s, tracked: Bools) -> Finding:
-    status = tracked.view(np.uint8).copy()
+def _check_rows(finished_rows: Int32s, rows: Int32s, admission: Int32s, tracked: Bools, status: UInt8s) -> Finding:
+    for row in range(len(status)):
+        status[row] = _TRACKED if tracked[row] else _FREE
     for row in finished_rows:
         if not 0 <= row < len(status) or status[row] == _FREE:
             return _BAD_FINISHED_ROW, -1, 0, row, 0
@@ -232,28 +247,23 @@ def _check_new_blocks(step: Columns, cache_blocks: int, table_widths: Int32s, nu
 
 @kernel
 def _check_writes(
-    step: Columns, group: int, block_size: int, null_block: int, num_blocks: Int32s, block_ids: Int32s
+    step: Columns,
+    group: int,
+    block_size: int,
+    null_block: int,
+    num_blocks: Int32s,
+    block_ids: Int32s,
+    runs: Int64s,
+    buckets: Int32s,
 ) -> Finding:
-    """Every token needs a slot of its own, in the table as it will be after this step.
-
-    The tokens of one request in one block make a run of slots. Runs go into a hash table keyed by block, so
-    the cost follows the size of the step, not of the cache or the contexts.
-    """
-    max_runs = 2 * len(step.rows) + step.num_scheduled_tokens.sum() // block_size
-    bits = 4
-    while 1 << bits < 2 * max_runs:
-        bits += 1
-    run_at = np.zeros(1 << bits, np.int32)  # 0 is an empty bucket; runs count from 1.
-    first_slots, end_slots = np.empty(max_runs + 1, np.int64), np.empty(max_runs + 1, np.int64)
-    writers = np.empty(max_runs + 1, np.int32)
+    """Every token needs a slot of its own, in the table as it will be after this step."""
     num_runs = next_source = 0
-
     for index, row in enumerate(step.rows):
         source = next_source
         for each in range(step.num_new_blocks.shape[1]):
             source += step.num_new_blocks[index, each] if each < group else 0
             next_source += step.num_new_blocks[index, each]
-        kept = num_blocks[row] if step.admission[index] == RUNNING else 0
+        kept = num_blocks[group, row] if step.admission[index] == RUNNING else 0
         length = kept + step.num_new_blocks[index, group]
         position = step.num_computed_tokens[index] - max(step.num_rejected_tokens[index], 0)
         end = position + step.num_scheduled_tokens[index]
@@ -262,20 +272,33 @@ def _check_writes(
 
         column = position // block_size
         while position < end:
-            block = block_ids[row, column] if column < kept else step.new_block_ids[source + column - kept]
+            block = block_ids[group, row, column] if column < kept else step.new_block_ids[source + column - kept]
             if block == null_block:
                 return _WRITES_NULL_BLOCK, index, group, position, null_block
             run_end = min(end, (column + 1) * block_size)
-            first_slot = (block - column) * block_size + position
-            end_slot = first_slot + run_end - position
-            bucket = (block * 0x9E3779B1 & 0xFFFFFFFF) >> (32 - bits)
-            while run_at[bucket]:
-                other = run_at[bucket]
-                if first_slot < end_slots[other] and first_slots[other] < end_slot:
-                    return _SLOT_TAKEN, index, group, max(first_slot, first_slots[other]), writers[other]
-                bucket = (bucket + 1) & (len(run_at) - 1)
-            num_runs += 1
-            run_at[bucket] = num_runs
-            first_slots[num_runs], end_slots[num_runs], writers[num_runs] = first_slot, end_slot, index
-            position, column = run_end, column + 1
+            runs[num_runs, _FIRST_SLOT] = (block - column) * block_size + position
+            runs[num_runs, _END_SLOT] = (block - column) * block_size + run_end
+            runs[num_runs, _BLOCK], runs[num_runs, _WRITER] = block, index
+            num_runs, position, column = num_runs + 1, run_end, column + 1
+    return _check_overlaps(runs[:num_runs], group, buckets)
+
+
+@kernel
+def _check_overlaps(runs: Int64s, group: int, buckets: Int32s) -> Finding:
+    """Runs go into a hash table by block, so the cost follows the step's size, not the cache's or the contexts'."""
+    bits = 1
+    while 1 << bits < 4 * len(runs):
+        bits += 1
+    for bucket in range(1 << bits):
+        buckets[bucket] = -1
+    for run in range(len(runs)):
+        first_slot, end_slot = runs[run, _FIRST_SLOT], runs[run, _END_SLOT]
+        bucket = (runs[run, _BLOCK] * 0x9E3779B1 & 0xFFFFFFFF) >> (32 - bits)
+        while buckets[bucket] >= 0:
+            other = buckets[bucket]
+            if first_slot < runs[other, _END_SLOT] and runs[other, _FIRST_SLOT] < end_slot:
+                slot = max(first_slot, runs[other, _FIRST_SLOT])
+                return _SLOT_TAKEN, runs[run, _WRITER], group, slot, runs[other, _WRITER]
+            bucket = (bucket + 1) & ((1 << bits) - 1)
+        buckets[bucket] = run
     return _SOUND, 0, 0, 0, 0

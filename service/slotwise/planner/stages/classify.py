@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slotwise.planner.arrays import Int32s, UInt8s
+from slotwise.planner.arrays import UINT8, Int32s, UInt8s
 from slotwise.planner.config import Config
 from slotwise.planner.delta import Columns
 from slotwise.planner.kernel import kernel
@@ -16,13 +16,14 @@ class Load(NamedTuple):
 
     phases: UInt8s  # [num_reqs], in the order listed
     num_tokens: int
+    tokens_by_phase: tuple[int, int, int]
     num_draft_tokens: int
     uniform_decode: bool
 
 
 def classify(config: Config, step: Columns) -> Load:
-    phases = np.empty(len(step.rows), np.uint8)
-    totals = _classify(
+    phases = np.empty(len(step.rows), UINT8)
+    decode, extend, prefill, drafts, uniform = _classify(
         step.num_prompt_tokens,
         step.num_output_tokens,
         step.num_computed_tokens,
@@ -32,7 +33,7 @@ def classify(config: Config, step: Columns) -> Load:
         config.graph_rule == "v2",
         phases,
     )
-    return Load(phases, *totals)
+    return Load(phases, decode + extend + prefill, (decode, extend, prefill), drafts, uniform)
 
 
 @kernel
@@ -45,21 +46,23 @@ def _classify(
     decode_query_len: int,
     one_token_extends_only: bool,
     phases: UInt8s,
-) -> tuple[int, int, bool]:
+) -> tuple[int, int, int, int, bool]:
     """Under async drafts `computed` and `output` are too high by the same amount, so neither is corrected."""
-    num_tokens = num_drafts = 0
+    decode = extend = prefill = num_drafts = 0
     uniform = True
     for index in range(len(phases)):
         if computed[index] == 0:
             phases[index] = PREFILL
+            prefill += scheduled[index]
             uniform = False
         elif computed[index] < prompt[index] + max(output[index] - 1, 0):
             # The newest output token is never in the cache yet. Anything more that is missing is a replay.
             phases[index] = EXTEND
+            extend += scheduled[index]
             uniform &= not one_token_extends_only or scheduled[index] - drafts[index] == 1
         else:
             phases[index] = DECODE
+            decode += scheduled[index]
         uniform &= scheduled[index] == decode_query_len
-        num_tokens += scheduled[index]
         num_drafts += drafts[index]
-    return num_tokens, num_drafts, uniform
+    return decode, extend, prefill, num_drafts, uniform
