@@ -123,7 +123,7 @@ def unpack_plan(data: bytes, config: Config, number: int, delta: Delta, tables: 
 
 def _flat_batch_parts(batch: FlatBatch) -> list[Any]:
     """The widest types come first, so that each array is aligned."""
-    num_reqs, padded_tokens, slots = batch.num_reqs, batch.num_tokens_after_padding, batch.slot_mapping
+    num_reqs = batch.num_reqs
     header = _FLAT_BATCH.pack(
         _FLAT_BATCH_TAG,
         GRAPH_MODES.index(batch.graph_mode),
@@ -131,7 +131,7 @@ def _flat_batch_parts(batch: FlatBatch) -> list[Any]:
         num_reqs,
         batch.num_reqs_after_padding,
         batch.num_tokens,
-        padded_tokens,
+        batch.num_tokens_after_padding,
         len(batch.target_logits_indices),
     )
     return [
@@ -141,7 +141,7 @@ def _flat_batch_parts(batch: FlatBatch) -> list[Any]:
         batch.logits_indices,
         batch.target_logits_indices,
         batch.bonus_logits_indices,
-        *slots,
+        batch.slot_mapping,
         batch.query_start_loc,
         batch.seq_lens,
         batch.step_indices,
@@ -149,13 +149,13 @@ def _flat_batch_parts(batch: FlatBatch) -> list[Any]:
         batch.phases,
         batch.discard_mask,
         # All else is a multiple of 8 bytes: query_start_loc has one entry more than seq_lens.
-        _gap(len(slots) * slots[0].nbytes + 4 + 2 * num_reqs),
+        _gap(batch.slot_mapping.nbytes + 4 + 2 * num_reqs),
     ]
 
 
 def _read_flat_batch(reader: _Reader, config: Config, delta: Delta, tables: BlockTables | None) -> FlatBatch:
     mode, reason, num_reqs, padded_reqs, num_tokens, padded_tokens, drafts = reader.header(_FLAT_BATCH, _FLAT_BATCH_TAG)
-    slot_dtype = np.dtype(config.slot_dtype)
+    slot_dtype, num_groups = np.dtype(config.slot_dtype), len(config.kv_groups)
     batch = FlatBatch(
         graph_mode=reader.choice(GRAPH_MODES, mode),
         reason=reader.choice(_REASONS, reason),
@@ -165,7 +165,7 @@ def _read_flat_batch(reader: _Reader, config: Config, delta: Delta, tables: Bloc
         logits_indices=reader.array(INT64, num_reqs + drafts),
         target_logits_indices=reader.array(INT64, drafts),
         bonus_logits_indices=reader.array(INT64, num_reqs),
-        slot_mapping=tuple([reader.array(slot_dtype, padded_tokens) for _ in config.kv_groups]),
+        slot_mapping=reader.array(slot_dtype, num_groups * padded_tokens).reshape(num_groups, padded_tokens),
         query_start_loc=reader.array(INT32, padded_reqs + 1),
         seq_lens=reader.array(INT32, padded_reqs),
         step_indices=reader.array(INT32, num_reqs),

@@ -17,7 +17,7 @@ UInt8s = NDArray[np.uint8]
 Bools = NDArray[np.bool_]
 
 # NumPy takes a dtype more quickly than the scalar type that stands for it.
-INT32, INT64, UINT8, BOOL = map(np.dtype, (np.int32, np.int64, np.uint8, np.bool_))
+INT32, INT64, UINT8, BOOL = np.dtype(np.int32), np.dtype(np.int64), np.dtype(np.uint8), np.dtype(np.bool_)
 
 # Stands for an optional count that a request leaves out.
 ABSENT = -1

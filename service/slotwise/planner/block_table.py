@@ -1,13 +1,16 @@
 """Dense block tables, gathered from the fixed rows on the worker's side."""
 
+from typing import Any
+
 import numpy as np
 
 from slotwise.planner.arrays import Int32s
 from slotwise.planner.config import Config
 from slotwise.planner.errors import StalePlanError
-from slotwise.planner.kernel import guarded_kernel
+from slotwise.planner.kernel import entry_point, guarded_kernel
 from slotwise.planner.plan import FlatBatch
 from slotwise.planner.state import RequestState
+from slotwise.planner.window import first_visible_column
 
 
 def table_shape(config: Config, group: int, num_rows: int) -> tuple[int, int]:
@@ -42,9 +45,9 @@ class BlockTables:
         if state.num_steps != self._num_steps:
             raise StalePlanError("a later step has changed the blocks: read block_table before planning the next step")
         kv_group = self.config.kv_groups[group]
-        _gather(
-            state.block_ids[group],
-            state.num_blocks[group],
+        _gather_rows(
+            state.arrays.block_ids[group],
+            state.arrays.num_blocks[group],
             # Copies, because a second, read-only array type would be compiled in mid-step.
             batch.idx_mapping.copy(),
             batch.seq_lens.copy(),
@@ -56,6 +59,11 @@ class BlockTables:
             table,
             num_filled,
         )
+
+
+@entry_point
+def _gather_rows(*arguments: Any) -> None:
+    _gather(*arguments)
 
 
 @guarded_kernel
@@ -76,10 +84,8 @@ def _gather(
         first = end = 0
         if row < len(idx_mapping):
             end = num_blocks[idx_mapping[row]]
-            if sliding_window:
-                # The scheduler has freed the blocks behind the window, and another request may own them by now.
-                computed = seq_lens[row] - (query_start_loc[row + 1] - query_start_loc[row])
-                first = max(0, computed - sliding_window + 1) // block_size
+            computed = seq_lens[row] - (query_start_loc[row + 1] - query_start_loc[row])
+            first = min(first_visible_column(computed, sliding_window, block_size), end)
             _expand(block_ids[idx_mapping[row], first:end], factor, table[row, first * factor : end * factor])
         table[row, : first * factor] = pad
         table[row, end * factor : num_filled[row]] = pad

@@ -2,26 +2,34 @@
 
 Kernels allocate nothing: callers pass outputs and scratch space in. That lets Numba drop its reference
 counting, which otherwise costs more than the loops do.
-
-Numba's cache notices a change only in a kernel's own file. So no kernel calls one in another file, and
-whoever changes a constant that a kernel imports must also touch that kernel's file.
 """
 
+import hashlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.extending import register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_OPTIONS = {"cache": True, "nogil": True, "error_model": "numpy", "_nrt": False}
+_OPTIONS = {"error_model": "numpy", "forceinline": True, "_nrt": False}
+_SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))))
 
 
 def kernel(function: Function) -> Function:
-    """No bounds checks: a kernel may index only with values that the check stage has passed."""
-    return cast(Function, numba.njit(**_OPTIONS)(function))
+    """Compiled into its callers, with no bounds checks: it may index only with what the check stage has passed."""
+    return cast(Function, register_jitable(boundscheck=False, **_OPTIONS)(function))
 
 
 def guarded_kernel(function: Function) -> Function:
     """With bounds checks, for code that runs in a worker on the sidecar's word."""
-    return cast(Function, numba.njit(boundscheck=True, **_OPTIONS)(function))
+    return cast(Function, register_jitable(boundscheck=True, **_OPTIONS)(function))
+
+
+def entry_point(function: Function) -> Function:
+    """Compiled code that Python calls. Pass it plain tuples: Numba takes a named one several times more slowly."""
+    # Numba's cache would not notice a change in a kernel or constant from another file, so the name covers them all.
+    function.__qualname__ += f"_{_SOURCES.hexdigest()[:12]}"
+    return cast(Function, numba.njit(cache=True, nogil=True, **_OPTIONS)(function))

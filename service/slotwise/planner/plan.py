@@ -57,6 +57,8 @@ class FlatBatch:
     `T` is `num_tokens_after_padding`, `R` is `num_reqs_after_padding` and `n` is `num_reqs`.
     """
 
+    _listed_ids: Sequence[str] = field(repr=False)
+    _tables: BlockTables | None = field(repr=False)
     graph_mode: GraphMode
     reason: Reason | None  # Set exactly when `graph_mode` is NONE.
     num_tokens: int
@@ -68,12 +70,10 @@ class FlatBatch:
     seq_lens: Int32s  # [R], padded with 0.
     positions: Int64s  # [T], padded with 0.
     token_indices: Int64s  # [T] fixed row * max_model_len + position, padded with 0.
-    slot_mapping: tuple[NDArray[np.signedinteger[Any]], ...]  # [T] of `slot_dtype` per KV group, padded with -1.
+    slot_mapping: NDArray[np.signedinteger[Any]]  # [num_kv_groups, T] of `slot_dtype`, padded with -1.
     logits_indices: Int64s  # [n + drafts] Each row's last 1 + drafts tokens.
     target_logits_indices: Int64s  # [drafts] Into `logits_indices`: the entries that judge the drafts.
     bonus_logits_indices: Int64s  # [n] Into `logits_indices`: each row's last entry.
-    _listed_ids: Sequence[str] = field(repr=False)
-    _tables: BlockTables | None = field(repr=False)
 
     @cached_property
     def req_ids(self) -> list[str]:
@@ -115,7 +115,7 @@ class FlatBatch:
             "phases": [PHASES[phase] for phase in self.phases.tolist()],
             "positions": self.positions.tolist(),
             "token_indices": self.token_indices.tolist(),
-            "slot_mapping": [slots.tolist() for slots in self.slot_mapping],
+            "slot_mapping": self.slot_mapping.tolist(),
             "query_start_loc": self.query_start_loc.tolist(),
             "seq_lens": self.seq_lens.tolist(),
             "logits_indices": self.logits_indices.tolist(),

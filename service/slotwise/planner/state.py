@@ -3,114 +3,113 @@
 The sidecar holds one of these as a cache, and the client holds the mirror that can replace it.
 """
 
+from typing import Any, NamedTuple
+
 import numpy as np
 
-from slotwise.planner.arrays import INT32, Bools, Int32s
+from slotwise.planner.arrays import Bools, Int32s
 from slotwise.planner.config import Config
-from slotwise.planner.delta import RUNNING, Delta, Snapshot
+from slotwise.planner.delta import RUNNING, Columns, Delta, Snapshot
 from slotwise.planner.errors import WireError
-from slotwise.planner.kernel import guarded_kernel
+from slotwise.planner.kernel import entry_point, guarded_kernel
+
+
+class StateArrays(NamedTuple):
+    """`F` is `max_tracked_requests`, the number of fixed rows."""
+
+    tracked: Bools  # [F]
+    num_draft_tokens: Int32s  # [F] In the last step.
+    num_blocks: Int32s  # [num_kv_groups, F]
+    block_ids: Int32s  # [num_kv_groups, F, widest table] Entries past `num_blocks` are stale and never read.
+    row_order: Int32s  # [max_num_seqs] The fixed rows of the last batch, up to `num_rows`.
+    num_rows: Int32s  # [1]
 
 
 class RequestState:
-    """Arrays indexed by fixed row."""
-
     def __init__(self, config: Config) -> None:
-        num_rows, num_groups = config.max_tracked_requests, len(config.kv_groups)
+        num_fixed_rows, num_groups = config.max_tracked_requests, len(config.kv_groups)
         self.config = config
         self.num_steps = 0
-        self.req_ids = np.full(num_rows, "", object)
-        self.tracked = np.zeros(num_rows, np.bool_)
-        self.num_draft_tokens = np.zeros(num_rows, np.int32)  # In the last step.
-        self.num_blocks = np.zeros((num_groups, num_rows), np.int32)
-        # Entries past `num_blocks` are stale, and nothing may read them.
-        self.block_ids = np.zeros((num_groups, num_rows, max(config.table_widths)), np.int32)
-        self.row_order = np.zeros(0, np.int32)
+        self.req_ids = np.full(num_fixed_rows, "", object)
+        self.arrays = StateArrays(
+            tracked=np.zeros(num_fixed_rows, np.bool_),
+            num_draft_tokens=np.zeros(num_fixed_rows, np.int32),
+            num_blocks=np.zeros((num_groups, num_fixed_rows), np.int32),
+            block_ids=np.zeros((num_groups, num_fixed_rows, max(config.table_widths)), np.int32),
+            row_order=np.zeros(config.max_num_seqs, np.int32),
+            num_rows=np.zeros(1, np.int32),
+        )
+        self.fields = tuple(self.arrays)
 
     def update(self, delta: Delta, order: Int32s) -> None:
-        """Take in a checked step, and the order (batch row to index in the step) chosen for it."""
-        columns = delta.columns
-        row_order = np.empty(len(order), INT32)
-        _update(
-            columns.finished_rows,
-            columns.rows,
-            columns.admission,
-            columns.num_draft_tokens,
-            columns.num_new_blocks,
-            columns.new_block_ids,
-            order,
-            self.row_order,
-            row_order,
-            self.tracked,
-            self.num_draft_tokens,
-            self.num_blocks,
-            self.block_ids,
-        )
+        """Take in a step that has passed a check, and the order that was chosen for it."""
+        _update_state(tuple(delta.columns), order, self.fields)
+        self.finish_step(delta)
+
+    def finish_step(self, delta: Delta) -> None:
+        """The part of an update that no kernel can do."""
         for row, req_id in delta.new_req_ids.items():
             self.req_ids[row] = req_id
-        self.row_order = row_order
         self.num_steps += 1
 
     def snapshot(self) -> Snapshot:
-        rows = np.flatnonzero(self.tracked).astype(np.int32)
-        num_blocks = np.ascontiguousarray(self.num_blocks[:, rows].T)
-        tables = [self.block_ids[group, rows[index], :count] for (index, group), count in np.ndenumerate(num_blocks)]
-        block_ids = np.concatenate([np.zeros(0, np.int32), *tables])
-        req_ids = self.req_ids[rows].tolist()
+        arrays = self.arrays
+        rows = np.flatnonzero(arrays.tracked).astype(np.int32)
+        num_blocks = np.ascontiguousarray(arrays.num_blocks[:, rows].T)
+        tables = [arrays.block_ids[group, rows[index], :count] for (index, group), count in np.ndenumerate(num_blocks)]
         return Snapshot(
-            self.num_steps, req_ids, rows, num_blocks, block_ids, self.num_draft_tokens[rows], self.row_order
+            num_steps=self.num_steps,
+            req_ids=self.req_ids[rows].tolist(),
+            rows=rows,
+            num_blocks=num_blocks,
+            block_ids=np.concatenate([np.zeros(0, np.int32), *tables]),
+            num_draft_tokens=arrays.num_draft_tokens[rows],
+            row_order=arrays.row_order[: arrays.num_rows[0]].copy(),
         )
 
     @classmethod
     def from_snapshot(cls, config: Config, snapshot: Snapshot) -> "RequestState":
         _check_snapshot(config, snapshot)
         state = cls(config)
+        arrays, rows = state.arrays, snapshot.rows
         state.num_steps = snapshot.num_steps
-        state.req_ids[snapshot.rows] = snapshot.req_ids
-        state.tracked[snapshot.rows] = True
-        state.num_draft_tokens[snapshot.rows] = snapshot.num_draft_tokens
-        state.num_blocks[:, snapshot.rows] = snapshot.num_blocks.T
-        state.row_order = snapshot.row_order.copy()
+        state.req_ids[rows] = snapshot.req_ids
+        arrays.tracked[rows] = True
+        arrays.num_draft_tokens[rows] = snapshot.num_draft_tokens
+        arrays.num_blocks[:, rows] = snapshot.num_blocks.T
+        arrays.num_rows[0] = len(snapshot.row_order)
+        arrays.row_order[: len(snapshot.row_order)] = snapshot.row_order
         start = 0
         for (index, group), count in np.ndenumerate(snapshot.num_blocks):
-            state.block_ids[group, snapshot.rows[index], :count] = snapshot.block_ids[start : start + count]
+            arrays.block_ids[group, rows[index], :count] = snapshot.block_ids[start : start + count]
             start += int(count)
         return state
 
 
 @guarded_kernel
-def _update(
-    finished_rows: Int32s,
-    rows: Int32s,
-    admission: Int32s,
-    num_draft_tokens: Int32s,
-    num_new_blocks: Int32s,
-    new_block_ids: Int32s,
-    order: Int32s,
-    last_row_order: Int32s,
-    row_order: Int32s,
-    tracked: Bools,
-    last_num_draft_tokens: Int32s,
-    num_blocks: Int32s,
-    block_ids: Int32s,
-) -> None:
-    for batch_row, index in enumerate(order):
-        row_order[batch_row] = rows[index]
-    for row in finished_rows:
-        tracked[row] = False
-    for row in last_row_order:
-        last_num_draft_tokens[row] = 0
+def update_state(step: Columns, order: Int32s, state: StateArrays) -> None:
+    for row in step.finished_rows:
+        state.tracked[row] = False
+    for row in range(len(state.num_draft_tokens)):
+        state.num_draft_tokens[row] = 0
+    state.num_rows[0] = len(order)
     source = 0
-    for index, row in enumerate(rows):
-        tracked[row] = True
-        last_num_draft_tokens[row] = num_draft_tokens[index]
-        for group in range(num_new_blocks.shape[1]):
-            if admission[index] != RUNNING:
-                num_blocks[group, row] = 0
-            for _ in range(num_new_blocks[index, group]):
-                block_ids[group, row, num_blocks[group, row]] = new_block_ids[source]
-                num_blocks[group, row] += 1
-                source += 1
+    for index, row in enumerate(step.rows):
+        state.row_order[index] = step.rows[order[index]]
+        state.num_draft_tokens[row] = step.num_draft_tokens[index]
+        for group in range(step.num_new_blocks.shape[1]):
+            count, runs_on = step.num_new_blocks[index, group], step.admission[index] == RUNNING
+            if count or not runs_on:
+                kept = state.num_blocks[group, row] if runs_on else 0
+                for added in range(count):
+                    state.block_ids[group, row, kept + added] = step.new_block_ids[source + added]
+                state.tracked[row], state.num_blocks[group, row] = True, kept + count
+                source += count
+
+
+@entry_point
+def _update_state(step_fields: tuple[Any, ...], order: Int32s, state_fields: tuple[Any, ...]) -> None:
+    update_state(Columns(*step_fields), order, StateArrays(*state_fields))
 
 
 def _check_snapshot(config: Config, snapshot: Snapshot) -> None:

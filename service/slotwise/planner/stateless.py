@@ -1,6 +1,6 @@
 """Planning without history, and the warm-up that is made of it."""
 
-from slotwise.planner.config import PROFILES, Config
+from slotwise.planner.config import Config
 from slotwise.planner.pipeline import Pipeline
 from slotwise.planner.plan import Plan
 from slotwise.planner.roster import Roster
@@ -14,8 +14,8 @@ def plan_once(config: Config, step: Step) -> Plan:
 
 def compile_kernels() -> None:
     """Compile every kernel, or load it from Numba's cache, so that no real step waits for that."""
+    planner = Pipeline(Config(order="sorted", num_blocks=2, max_num_seqs=1, max_model_len=1))
+    roster = Roster(planner.config)
     step = Step(["warm-up"], [0], [1], num_prompt_tokens=[1], block_ids=[[[1]]])
-    for profile in PROFILES:
-        for slot_dtype in ("int64", "int32"):
-            config = Config(profile=profile, slot_dtype=slot_dtype, num_blocks=2, max_num_seqs=1, max_model_len=1)
-            _ = plan_once(config, step).batches[0].block_table
+    _ = planner.plan(roster.resolve(step)).batches[0].block_table
+    planner.plan(roster.resolve(Step()))

@@ -70,7 +70,7 @@ class Attachment:
             "config": self._config.to_dict(),
             "warnings": self.warnings,
             "steps": self.next_step,
-            "tracked_requests": int(self._pipeline.state.tracked.sum()),
+            "tracked_requests": int(self._pipeline.state.arrays.tracked.sum()),
             "last_refusal": self.last_refusal,
             "last_plans": [{"step": number, **plan.to_dict()} for number, plan in self._last_plans.copy()],
         }

@@ -1,46 +1,38 @@
 """Count what was real and what was padding, from shapes alone."""
 
-from slotwise.planner.arrays import Int32s, UInt8s
-from slotwise.planner.config import Config
 from slotwise.planner.kernel import kernel
-from slotwise.planner.plan import DECODE, EXTEND, PREFILL, Counts, FlatBatch
-from slotwise.planner.stages.classify import Load
+from slotwise.planner.plan import DECODE, EXTEND, PREFILL
+from slotwise.planner.settings import Settings
+from slotwise.planner.stages.flat import FlatArrays
 from slotwise.planner.stages.graph import Shape
+from slotwise.planner.window import first_visible_column
 
-NOTHING = Counts((0, 0, 0), (0, 0, 0), (0, 0))
-
-
-def count_flat(config: Config, load: Load, batch: FlatBatch, own: Shape) -> Counts:
-    """`own` is the shape that the batch would have had without other ranks."""
-    blocks = 0, 0, 0
-    for group in config.kv_groups:
-        if not group.recurrent:
-            window = group.sliding_window or 0
-            blocks = _add_blocks(*blocks, batch.phases, batch.query_start_loc, batch.seq_lens, group.block_size, window)
-
-    padding = len(batch.positions) - load.num_tokens
-    for_graph = min(own.num_tokens_after_padding - own.num_tokens, padding) if load.num_tokens else 0
-    return Counts(load.tokens_by_phase, blocks, (for_graph, padding - for_graph))
+ByPhase = tuple[int, int, int]
 
 
 @kernel
-def _add_blocks(
-    decode: int,
-    extend: int,
-    prefill: int,
-    phases: UInt8s,
-    query_start_loc: Int32s,
-    seq_lens: Int32s,
-    block_size: int,
-    sliding_window: int,
-) -> tuple[int, int, int]:
-    """Add the blocks that one KV group's attention reads."""
-    for row, phase in enumerate(phases):
-        blocks = (seq_lens[row] + block_size - 1) // block_size
-        if sliding_window:
-            computed = seq_lens[row] - (query_start_loc[row + 1] - query_start_loc[row])
-            blocks -= max(0, computed - sliding_window + 1) // block_size
-        decode += blocks * (phase == DECODE)
-        extend += blocks * (phase == EXTEND)
-        prefill += blocks * (phase == PREFILL)
-    return decode, extend, prefill
+def count_real(settings: Settings, batch: FlatArrays) -> tuple[ByPhase, ByPhase]:
+    """Tokens, and the KV blocks that attention reads."""
+    tokens = blocks = (0, 0, 0)
+    for row, phase in enumerate(batch.phases):
+        scheduled, seq_len = batch.query_start_loc[row + 1] - batch.query_start_loc[row], batch.seq_lens[row]
+        tokens = _add(tokens, phase, scheduled)
+        for group in range(len(settings.block_sizes)):
+            block_size, window = settings.block_sizes[group], settings.sliding_windows[group]
+            if block_size:
+                first = first_visible_column(seq_len - scheduled, window, block_size)
+                blocks = _add(blocks, phase, (seq_len - 1) // block_size - first + 1)
+    return tokens, blocks
+
+
+@kernel
+def _add(totals: ByPhase, phase: int, count: int) -> ByPhase:
+    decode, extend, prefill = totals
+    return decode + count * (phase == DECODE), extend + count * (phase == EXTEND), prefill + count * (phase == PREFILL)
+
+
+def count_padding(num_tokens: int, shape: Shape, own: Shape) -> tuple[int, int]:
+    """By cause. `own` is the shape that the batch would have had without other ranks."""
+    padding = shape.num_tokens_after_padding - num_tokens
+    for_graph = min(own.num_tokens_after_padding - num_tokens, padding) if num_tokens else 0
+    return for_graph, padding - for_graph

@@ -1,166 +1,117 @@
 """Fill the arrays of the flat layout. Each is new, exactly as long as the shape, and written in full."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from slotwise.planner.arrays import BOOL, INT32, INT64, UINT8, Bools, Int32s, Int64s, UInt8s
-from slotwise.planner.block_table import BlockTables
-from slotwise.planner.delta import Delta
+from slotwise.planner.delta import Columns
 from slotwise.planner.kernel import kernel
-from slotwise.planner.plan import FlatBatch
-from slotwise.planner.stages.classify import Load
-from slotwise.planner.stages.graph import Shape
-from slotwise.planner.state import RequestState
+from slotwise.planner.settings import Settings
 
 PAD_SLOT = -1
 
 
-def fill_flat(state: RequestState, delta: Delta, load: Load, order: Int32s, shape: Shape) -> FlatBatch:
-    """`state` has taken in `delta` already."""
-    config, step = state.config, delta.columns
-    num_reqs, padded_tokens = len(order), shape.num_tokens_after_padding
-    padded_reqs = shape.num_reqs_after_padding or num_reqs
-    num_drafts = load.num_draft_tokens
+class FlatArrays(NamedTuple):
+    """The arrays of a FlatBatch, in its order. Slots are always computed in 64 bits."""
 
-    idx_mapping, phases, discard = np.empty(num_reqs, INT32), np.empty(num_reqs, UINT8), np.empty(num_reqs, BOOL)
-    query_start_loc, seq_lens = np.empty(padded_reqs + 1, INT32), np.empty(padded_reqs, INT32)
-    positions, token_indices = np.empty(padded_tokens, INT64), np.empty(padded_tokens, INT64)
-    logits, target = np.empty(num_reqs + num_drafts, INT64), np.empty(num_drafts, INT64)
-    bonus = np.empty(num_reqs, INT64)
-    _fill_rows(
-        order,
-        step.rows,
-        step.num_prompt_tokens,
-        step.num_output_tokens,
-        step.num_computed_tokens,
-        step.num_rejected_tokens,
-        step.num_scheduled_tokens,
-        load.phases,
-        idx_mapping,
-        query_start_loc,
-        seq_lens,
-        phases,
-        discard,
-    )
-    _fill_tokens(idx_mapping, query_start_loc, seq_lens, config.max_model_len, positions, token_indices)
-    _fill_logits(order, step.num_draft_tokens, query_start_loc, logits, target, bonus)
+    idx_mapping: Int32s
+    phases: UInt8s
+    discard_mask: Bools
+    query_start_loc: Int32s
+    seq_lens: Int32s
+    positions: Int64s
+    token_indices: Int64s
+    slot_mapping: Int64s
+    logits_indices: Int64s
+    target_logits_indices: Int64s
+    bonus_logits_indices: Int64s
 
-    slot_mapping = []
-    for group, kv_group in enumerate(config.kv_groups):
-        slots = np.empty(padded_tokens, config.slot_dtype)
-        if kv_group.recurrent:
-            slots.fill(PAD_SLOT)
-        else:
-            _fill_slots(state.block_ids, group, kv_group.block_size, idx_mapping, query_start_loc, positions, slots)
-        slot_mapping.append(slots)
 
-    # By position, which is measurably quicker than by seventeen keywords.
-    return FlatBatch(
-        shape.graph_mode,
-        shape.reason,
-        load.num_tokens,
-        order,
-        idx_mapping,
-        phases,
-        discard,
-        query_start_loc,
-        seq_lens,
-        positions,
-        token_indices,
-        tuple(slot_mapping),
-        logits,
-        target,
-        bonus,
-        delta.req_ids,
-        BlockTables(state, state.num_steps),
+def allocate_flat(
+    num_reqs: int, num_drafts: int, padded_reqs: int, padded_tokens: int, num_groups: int
+) -> tuple[Any, ...]:
+    """The fields of FlatArrays."""
+    return (
+        np.empty(num_reqs, INT32),
+        np.empty(num_reqs, UINT8),
+        np.empty(num_reqs, BOOL),
+        np.empty(padded_reqs + 1, INT32),
+        np.empty(padded_reqs, INT32),
+        np.empty(padded_tokens, INT64),
+        np.empty(padded_tokens, INT64),
+        np.empty((num_groups, padded_tokens), INT64),
+        np.empty(num_reqs + num_drafts, INT64),
+        np.empty(num_drafts, INT64),
+        np.empty(num_reqs, INT64),
     )
 
 
 @kernel
-def _fill_rows(
-    order: Int32s,
-    rows: Int32s,
-    prompt: Int32s,
-    output: Int32s,
-    computed: Int32s,
-    rejected: Int32s,
-    scheduled: Int32s,
-    listed_phases: UInt8s,
-    idx_mapping: Int32s,
-    query_start_loc: Int32s,
-    seq_lens: Int32s,
-    phases: UInt8s,
-    discard_mask: Bools,
+def fill_flat(
+    step: Columns, settings: Settings, block_ids: Int32s, phases: UInt8s, order: Int32s, out: FlatArrays
 ) -> None:
-    num_tokens = 0
+    """`block_ids` has taken in the step already."""
+    _fill_rows(step, phases, order, out)
+    _fill_tokens(settings.max_model_len, out)
+    _fill_logits(step.num_draft_tokens, order, out)
+    for group, block_size in enumerate(settings.block_sizes):
+        _fill_slots(block_ids[group], block_size, out, out.slot_mapping[group])
+
+
+@kernel
+def _fill_rows(step: Columns, phases: UInt8s, order: Int32s, out: FlatArrays) -> None:
+    num_tokens = out.query_start_loc[0] = 0
     for row, index in enumerate(order):
-        query_start_loc[row] = num_tokens
-        num_tokens += scheduled[index]
+        scheduled = step.num_scheduled_tokens[index]
+        optimistic_len = step.num_computed_tokens[index] + scheduled
+        num_tokens += scheduled
+        out.query_start_loc[row + 1] = num_tokens
         # The async-draft correction. Positions and slots follow from `seq_lens`.
-        seq_lens[row] = computed[index] - max(rejected[index], 0) + scheduled[index]
-        idx_mapping[row], phases[row] = rows[index], listed_phases[index]
-        discard_mask[row] = computed[index] + scheduled[index] < prompt[index] + output[index]
-    query_start_loc[len(order)] = num_tokens
-    for row in range(len(order), len(seq_lens)):
-        query_start_loc[row + 1], seq_lens[row] = num_tokens, 0
+        out.seq_lens[row] = optimistic_len - max(step.num_rejected_tokens[index], 0)
+        out.discard_mask[row] = optimistic_len < step.num_prompt_tokens[index] + step.num_output_tokens[index]
+        out.idx_mapping[row], out.phases[row] = step.rows[index], phases[index]
+    for row in range(len(order), len(out.seq_lens)):
+        out.query_start_loc[row + 1], out.seq_lens[row] = num_tokens, 0
 
 
 @kernel
-def _fill_tokens(
-    idx_mapping: Int32s,
-    query_start_loc: Int32s,
-    seq_lens: Int32s,
-    max_model_len: int,
-    positions: Int64s,
-    token_indices: Int64s,
-) -> None:
-    for row, fixed_row in enumerate(idx_mapping):
-        start, end = query_start_loc[row], query_start_loc[row + 1]
-        to_position = seq_lens[row] - end
+def _fill_tokens(max_model_len: int, out: FlatArrays) -> None:
+    for row, fixed_row in enumerate(out.idx_mapping):
+        start, end = out.query_start_loc[row], out.query_start_loc[row + 1]
+        to_position = out.seq_lens[row] - end
         for token in range(np.uint32(start), np.uint32(end)):  # Unsigned indices let the loop be vectorised.
-            positions[token] = token + to_position
-            token_indices[token] = token + to_position + fixed_row * max_model_len
-    for token in range(query_start_loc[-1], len(positions)):
-        positions[token] = token_indices[token] = 0
+            out.positions[token] = token + to_position
+            out.token_indices[token] = token + to_position + fixed_row * max_model_len
+    for token in range(out.query_start_loc[-1], len(out.positions)):
+        out.positions[token] = out.token_indices[token] = 0
 
 
 @kernel
-def _fill_slots(
-    block_ids: Int32s,
-    group: int,
-    block_size: int,
-    idx_mapping: Int32s,
-    query_start_loc: Int32s,
-    positions: Int64s,
-    slots: NDArray[Any],
-) -> None:
-    """slot = table[position // block_size] * block_size + position % block_size, with one division per row."""
-    for row, fixed_row in enumerate(idx_mapping):
-        token, end = query_start_loc[row], query_start_loc[row + 1]
-        column = positions[token] // block_size
-        while token < end:
-            to_slot = (block_ids[group, fixed_row, column] - column) * block_size
-            column += 1
-            while token < end and positions[token] < column * block_size:
-                slots[token] = positions[token] + to_slot
-                token += 1
-    for token in range(query_start_loc[-1], len(slots)):
-        slots[token] = PAD_SLOT
-
-
-@kernel
-def _fill_logits(
-    order: Int32s, drafts: Int32s, query_start_loc: Int32s, logits: Int64s, target: Int64s, bonus: Int64s
-) -> None:
+def _fill_logits(drafts: Int32s, order: Int32s, out: FlatArrays) -> None:
     entry = 0
     for row, index in enumerate(order):
-        last = query_start_loc[row + 1] - 1
+        last = out.query_start_loc[row + 1] - 1
         for token in range(last - drafts[index], last):
-            logits[entry] = token
-            target[entry - row] = entry
+            out.logits_indices[entry], out.target_logits_indices[entry - row] = token, entry
             entry += 1
-        logits[entry] = last
-        bonus[row] = entry
+        out.logits_indices[entry], out.bonus_logits_indices[row] = last, entry
         entry += 1
+
+
+@kernel
+def _fill_slots(block_ids: Int32s, block_size: int, out: FlatArrays, slots: Int64s) -> None:
+    """slot = table[position // block_size] * block_size + position % block_size, with one division per row."""
+    token = 0
+    for row in range(len(out.idx_mapping) if block_size else 0):
+        fixed_row, end = out.idx_mapping[row], out.seq_lens[row]
+        position = out.positions[token]
+        column = position // block_size
+        while position < end:
+            first_slot = (block_ids[fixed_row, column] - column) * block_size + position
+            count = min(end, (column + 1) * block_size) - position
+            for offset in range(count):
+                slots[np.uint32(token + offset)] = first_slot + offset
+            token, position, column = token + count, position + count, column + 1
+    for pad in range(token, len(slots)):
+        slots[pad] = PAD_SLOT

@@ -3,96 +3,71 @@
 import numpy as np
 
 from slotwise.planner.arrays import INT32, INT64, Int32s, Int64s
-from slotwise.planner.config import Config
 from slotwise.planner.delta import NEW, RUNNING, Columns
-from slotwise.planner.kernel import kernel
+from slotwise.planner.kernel import entry_point, kernel
+from slotwise.planner.settings import Scratch, Settings
 
 _HOLE = -1
-_NUM_REGIONS = {"three_region": 3, "four_region": 4, "sorted": 0, "none": 0}
 
 
-class Orderer:
-    def __init__(self, config: Config) -> None:
-        self._config = config
-        self._num_regions = _NUM_REGIONS[config.order]
-        self._listed_at = np.full(config.max_tracked_requests, _HOLE, np.int32)
-        self._scratch = np.empty((4, config.max_num_seqs), np.int32)
-        self._swaps = np.empty((config.max_num_seqs, 2), np.int32)
+def sorted_order(step: Columns, decode_query_len: int) -> Int32s:
+    """vLLM's V2 runner: rows with drafts first, then full decodes, then by length. Safe on an unchecked step."""
+    keys = np.empty(len(step.rows), INT64)
+    _sort_keys(step.num_scheduled_tokens, step.num_draft_tokens, decode_query_len, keys)
+    return keys.argsort(kind="stable").astype(INT32)
 
-    def order(self, step: Columns, last_row_order: Int32s) -> tuple[Int32s, Int32s, Int32s]:
-        """The order, the swaps that lead to it from the persistent batch, and the size of each region."""
-        is_sorted = self._config.order == "sorted"
-        order = self._sort(step) if is_sorted else np.empty(len(step.rows), INT32)
-        region_sizes = np.empty(self._num_regions, INT32)
-        num_swaps = _order(
-            last_row_order,
-            step.rows,
-            step.admission,
-            step.num_prompt_tokens,
-            step.num_computed_tokens,
-            step.num_scheduled_tokens,
-            self._config.decode_threshold,
-            is_sorted,
-            self._listed_at,
-            self._scratch,
-            region_sizes,
-            order,
-            self._swaps,
-        )
-        return order, self._swaps[:num_swaps].copy(), region_sizes
 
-    def _sort(self, step: Columns) -> Int32s:
-        keys = np.empty(len(step.rows), INT64)
-        _sort_keys(step.num_scheduled_tokens, step.num_draft_tokens, self._config.decode_query_len, keys)
-        return keys.argsort(kind="stable").astype(INT32)
+@entry_point
+def _sort_keys(scheduled: Int32s, drafts: Int32s, decode_query_len: int, keys: Int64s) -> None:
+    for index in range(len(keys)):
+        keys[index] = (drafts[index] == 0) << 33 | (scheduled[index] != decode_query_len) << 32 | scheduled[index]
 
 
 @kernel
-def _order(
+def order_rows(
+    step: Columns,
+    settings: Settings,
     last_row_order: Int32s,
-    rows: Int32s,
-    admission: Int32s,
-    prompt: Int32s,
-    computed: Int32s,
-    scheduled: Int32s,
-    threshold: int,
-    is_sorted: bool,
-    listed_at: Int32s,
-    scratch: Int32s,
-    region_sizes: Int32s,
+    scratch: Scratch,
     order: Int32s,
+    region_sizes: Int32s,
     swaps: Int32s,
 ) -> int:
-    seats, regions, seat_of, home_of = scratch[0], scratch[1], scratch[2], scratch[3]
-    _seat(last_row_order, rows, admission, listed_at, seats)
-    seated = seats[: len(rows)]
-    if len(region_sizes):
-        _into_regions(seated, prompt, computed, scheduled, threshold, regions, region_sizes, order)
-    elif not is_sorted:
+    """Fill `order`, unless it holds the sorted one, and the swaps that lead to it. Returns their number."""
+    _seat(last_row_order, step.rows, step.admission, scratch.listed_at, scratch.seats)
+    seated = scratch.seats[: len(order)]
+    if settings.num_regions:
+        _into_regions(step, settings.decode_threshold, seated, scratch.regions, region_sizes, order)
+    elif not settings.is_sorted:
         for row, index in enumerate(seated):
             order[row] = index
-    return _swaps(seated, order, seat_of, home_of, swaps)
+    return _swaps(seated, order, scratch.seat_of, scratch.home_of, swaps)
 
 
 @kernel
 def _seat(last_row_order: Int32s, rows: Int32s, admission: Int32s, listed_at: Int32s, seats: Int32s) -> None:
-    """vLLM's persistent batch: remove, add, condense. `listed_at` holds only holes, before and after."""
+    """vLLM's persistent batch: remove, add, condense."""
+    for row in range(len(listed_at)):
+        listed_at[row] = _HOLE
     for index, row in enumerate(rows):
         listed_at[row] = index
+    num_unseated = len(rows)
     for seat, row in enumerate(last_row_order):
-        seats[seat] = _HOLE
-        if listed_at[row] != _HOLE and admission[listed_at[row]] == RUNNING:
-            seats[seat], listed_at[row] = listed_at[row], _HOLE
+        index = listed_at[row]
+        stays = index != _HOLE and admission[index] == RUNNING
+        seats[seat], listed_at[row] = (index, _HOLE) if stays else (_HOLE, index)
+        num_unseated -= stays
     for seat in range(len(last_row_order), len(rows)):
         seats[seat] = _HOLE
 
     hole = 0
     for is_new in (True, False):
-        for index, row in enumerate(rows):
-            if listed_at[row] != _HOLE and (admission[index] == NEW) == is_new:
+        for index in range(len(rows) if num_unseated else 0):
+            if (admission[index] == NEW) == is_new and listed_at[rows[index]] != _HOLE:
                 while seats[hole] != _HOLE:
                     hole += 1
-                seats[hole], listed_at[row] = index, _HOLE
+                seats[hole] = index
+                num_unseated -= 1
 
     highest = len(last_row_order)
     for seat in range(hole, len(rows)):
@@ -111,17 +86,9 @@ def _region(prompt: int, computed: int, scheduled: int, threshold: int, num_regi
 
 
 @kernel
-def _into_regions(
-    seated: Int32s,
-    prompt: Int32s,
-    computed: Int32s,
-    scheduled: Int32s,
-    threshold: int,
-    regions: Int32s,
-    sizes: Int32s,
-    order: Int32s,
-) -> None:
+def _into_regions(step: Columns, threshold: int, seated: Int32s, regions: Int32s, sizes: Int32s, order: Int32s) -> None:
     """Rows inside their region stay. The others fill their region's vacated seats, in their old order."""
+    prompt, computed, scheduled = step.num_prompt_tokens, step.num_computed_tokens, step.num_scheduled_tokens
     for seat, index in enumerate(seated):
         regions[seat] = _region(prompt[index], computed[index], scheduled[index], threshold, len(sizes))
 
@@ -142,15 +109,8 @@ def _into_regions(
 
 
 @kernel
-def _sort_keys(scheduled: Int32s, drafts: Int32s, decode_query_len: int, keys: Int64s) -> None:
-    """vLLM's V2 runner: rows with drafts first, then full decodes, then by length."""
-    for index in range(len(keys)):
-        keys[index] = (drafts[index] == 0) << 33 | (scheduled[index] != decode_query_len) << 32 | scheduled[index]
-
-
-@kernel
 def _swaps(seated: Int32s, order: Int32s, seat_of: Int32s, home_of: Int32s, swaps: Int32s) -> int:
-    """Follow each cycle of the permutation, sending one request home per swap. Returns the number of swaps."""
+    """Follow each cycle of the permutation, sending one request home per swap."""
     for seat, index in enumerate(seated):
         if index != order[seat]:
             seat_of[index] = seat

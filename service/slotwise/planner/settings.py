@@ -1,0 +1,73 @@
+"""A config as kernels see it, and the scratch space that they work in."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from slotwise.planner.arrays import Int32s, Int64s, UInt8s
+from slotwise.planner.config import Config
+
+_NUM_REGIONS = {"three_region": 3, "four_region": 4, "sorted": 0, "none": 0}
+
+
+class Settings(NamedTuple):
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    max_model_len: int
+    num_spec_tokens: int
+    async_spec: bool
+    num_blocks: int
+    null_block: int  # -1 for none.
+    num_regions: int  # 0 for the orders that have none.
+    is_sorted: bool
+    decode_threshold: int
+    one_token_extends_only: bool  # Whether a longer extend stops a step from being a uniform decode.
+    block_sizes: Int32s  # [num_kv_groups], 0 for a group without per-token slots.
+    sliding_windows: Int32s  # [num_kv_groups], 0 for none.
+    table_widths: Int32s  # [num_kv_groups]
+
+
+class Scratch(NamedTuple):
+    """Nothing here carries over from one step to the next."""
+
+    status: UInt8s  # [max_tracked_requests]
+    runs: Int64s  # [most runs of slots in a step, 4]
+    buckets: Int32s  # [8 * most runs]
+    listed_at: Int32s  # [max_tracked_requests]
+    seats: Int32s  # [max_num_seqs], as are the next three.
+    regions: Int32s
+    seat_of: Int32s
+    home_of: Int32s
+
+
+def settings_of(config: Config) -> Settings:
+    groups = config.kv_groups
+    return Settings(
+        max_num_seqs=config.max_num_seqs,
+        max_num_batched_tokens=config.max_num_batched_tokens,
+        max_model_len=config.max_model_len,
+        num_spec_tokens=config.num_spec_tokens,
+        async_spec=config.async_spec,
+        num_blocks=config.num_blocks,
+        null_block=-1 if config.null_block is None else config.null_block,
+        num_regions=_NUM_REGIONS[config.order],
+        is_sorted=config.order == "sorted",
+        decode_threshold=config.decode_threshold,
+        one_token_extends_only=config.graph_rule == "v2",
+        block_sizes=np.array([0 if group.recurrent else group.block_size for group in groups], np.int32),
+        sliding_windows=np.array([group.sliding_window or 0 for group in groups], np.int32),
+        table_widths=np.array(config.table_widths, np.int32),
+    )
+
+
+def scratch_for(config: Config) -> Scratch:
+    # Besides its whole blocks, a request may write a part of one at each end.
+    smallest_block = min(group.block_size for group in config.kv_groups)
+    max_runs = config.max_num_batched_tokens // smallest_block + 2 * config.max_num_seqs
+    return Scratch(
+        np.empty(config.max_tracked_requests, np.uint8),
+        np.empty((max_runs, 4), np.int64),
+        np.empty(8 * max_runs, np.int32),
+        np.empty(config.max_tracked_requests, np.int32),
+        *(np.empty(config.max_num_seqs, np.int32) for _ in range(4)),
+    )
