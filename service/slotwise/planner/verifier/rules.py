@@ -127,8 +127,8 @@ def _verify_rows(config: Config, rows: list[_Row], batch: FlatBatch) -> None:
         bonus.append(len(logits) - 1)
     num_pads = batch.num_reqs_after_padding - len(rows)
 
-    _equal("req_ids", batch.req_ids, [row.id for row in rows])
     _equal_array("step_indices", batch.step_indices, "int32", [row.listed_at for row in rows])
+    _equal("req_ids", batch.req_ids, [row.id for row in rows])
     _equal_array("query_start_loc", batch.query_start_loc, "int32", starts + starts[-1:] * num_pads)
     _equal_array("seq_lens", batch.seq_lens, "int32", [row.positions.stop for row in rows] + [0] * num_pads, rows)
     _equal_array("discard_mask", batch.discard_mask, "bool", [row.discard for row in rows], rows)
