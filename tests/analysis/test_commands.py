@@ -1,0 +1,124 @@
+"""`slotwise plan` and `slotwise replay`."""
+
+import gzip
+import json
+
+import pytest
+
+from slotwise.analysis.replay import require_agreement
+from slotwise.client import VerificationError
+from slotwise.planner.tally import Tally
+from tests.commands import ROOT, slotwise
+from tests.streams import SHARED, load_stream
+
+EXAMPLE = ROOT / "examples" / "recording.jsonl"
+HEADER, *STEPS = EXAMPLE.read_text().splitlines()
+
+
+def report(*arguments, **variables):
+    result = slotwise("replay", "--json", *arguments, **variables)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def test_plan_prints_one_plan_a_line():
+    plans = [json.loads(line) for line in slotwise("plan", EXAMPLE, "--block-table").stdout.splitlines()]
+    assert [(plan["req_ids"], plan["swaps"]) for plan in plans] == [(["a"], []), (["a", "b"], []), (["b"], [])]
+    expected = {
+        "graph_mode": "PIECEWISE",
+        "num_tokens": 3,
+        "num_tokens_after_padding": 4,
+        "positions": [4, 0, 1, 0],
+        "slot_mapping": [[28, 36, 37, -1]],
+        "query_start_loc": [0, 1, 3],
+        "seq_lens": [5, 2],
+        "logits_indices": [0, 2],
+        "discard_mask": [False, False],
+        "block_table": [[3, 7] + [0] * 30 + [9] + [0] * 31],
+    }
+    assert {key: plans[1]["batches"][0][key] for key in expected} == expected
+
+
+def test_a_recording_may_be_gzipped_and_saved_on_windows(tmp_path):
+    (tmp_path / "saved").write_bytes(gzip.compress("\r\n\r\n".join([HEADER, *STEPS]).encode("utf-8-sig")))
+    assert slotwise("plan", tmp_path / "saved").stdout == slotwise("plan", EXAMPLE).stdout != ""
+
+
+@pytest.mark.parametrize("command", [["plan"], ["replay", "--target", "embedded"]])
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        ([HEADER, "", STEPS[0].replace("[[3]]", "[[64]]")], "line 3: request 'a': block_ids: block 64"),
+        ([HEADER, STEPS[0].replace(": 4,", ": -4,")], "line 2: request 'a': num_scheduled_tokens: -4 is negative"),
+        ([HEADER, STEPS[0][:-9]], "line 2: is not valid JSON"),
+        ([HEADER.replace("num_blocks", "blocks")], "line 1: config: blocks: unknown key"),
+        ([HEADER.replace('"version": 1', '"version": 2')], "line 1: version: 2 is not supported"),
+        (STEPS, "line 1: a recording starts with"),
+        (None, "cannot be read: No such file"),
+    ],
+)
+def test_a_bad_recording_exits_2_with_line_request_and_field(tmp_path, command, lines, message):
+    path = tmp_path / "bad.jsonl"
+    if lines:
+        path.write_text("\n".join(lines))
+    result = slotwise(*command, path)
+    assert result.returncode == 2
+    assert f"slotwise: {path}: {message}" in result.stderr
+
+
+def test_the_default_replay_starts_a_sidecar_and_verifies_every_plan():
+    totals = report()
+    assert (totals["requests"], totals["metrics_checked"]) == (600, True)
+    assert totals["steps"] == totals["steps_verified"] == sum(totals["composition"].values())
+    assert min(*totals["composition"].values(), *totals["forward_passes"].values(), *totals["simulation"].values()) > 0
+    assert 0 < totals["latency_us"]["p50"] <= totals["latency_us"]["p99"]
+
+
+def test_replaying_vllms_steps_gives_vllms_totals(tmp_path, sidecar):
+    config, steps = load_stream("hybrid")
+    lines = [{"version": 1, "config": config.to_dict()}, *(fields for fields, _ in steps)]
+    (tmp_path / "hybrid.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    totals = report(tmp_path / "hybrid.jsonl", "--target", sidecar.target)
+    # From the header of the stream.
+    assert (totals["requests"], totals["steps_verified"], totals["swaps"]) == (108, 500, 50)
+    assert totals["forward_passes"] == {"FULL": 380, "PIECEWISE": 13, "NONE": 107}
+    assert totals["waste"] == {"tokens": (19711 - 18868) / 19711}
+
+
+def test_profile_config_and_limit_apply(tmp_path):
+    (tmp_path / "config.json").write_text('{"graph_mode": "NONE",\n "profile": "cuda"}')
+    totals = report(
+        "--config", tmp_path / "config.json", "--profile", "cuda-v2", "--limit", 5, SLOTWISE_TARGET="embedded"
+    )
+    assert (totals["requests"], totals["config"]["order"], totals["waste"]["tokens"]) == (5, "sorted", 0)
+    assert totals["steps_without_graph"]["graphs_disabled"] == totals["steps"]
+    assert report(EXAMPLE, "--limit", 1, "--target", "embedded")["steps"] == 1
+
+
+def test_the_printed_report_has_each_section():
+    text = slotwise("replay", EXAMPLE, "--target", "embedded").stdout
+    for expected in ("2 requests in 3 steps, 3 plans verified", "mixed", "no graph", "Waste: 11.11%", "p99"):
+        assert expected in text
+
+
+def test_metrics_that_disagree_fail_the_replay(sidecar):
+    tally = Tally()
+    tally.swaps = -1
+    with pytest.raises(VerificationError, match="slotwise_reorder_swaps_total"):
+        require_agreement(tally, sidecar.scrape())
+
+
+@pytest.mark.skipif(not (SHARED / "traces").exists(), reason="the public traces are kept in ../shared/traces")
+@pytest.mark.parametrize(
+    "name",
+    [
+        "AzureLLMInferenceTrace_conv.csv",
+        "AzureLLMInferenceTrace_code.csv",
+        "mooncake_conversation_trace.jsonl",
+        "mooncake_synthetic_trace.jsonl",
+    ],
+)
+def test_the_start_of_each_public_trace(name):
+    totals = report(SHARED / "traces" / name, "--limit", 150)
+    assert (totals["requests"], totals["metrics_checked"]) == (150, True)
+    assert totals["steps_verified"] == totals["steps"] > 0

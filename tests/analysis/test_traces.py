@@ -1,0 +1,90 @@
+"""Traces as people save them."""
+
+import gzip
+
+import pytest
+
+from slotwise.analysis.files import read_lines
+from slotwise.analysis.traces import read_azure, read_mooncake
+from slotwise.planner.errors import FileError
+
+CLEAN = (
+    "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-12 23:59:58.2500000,374,44\n2023-11-13 00:00:01.5000000,1313,9\n"
+)
+EXPECTED = [(0.0, 374, 44), (3.25, 1313, 9)]
+HEADER, FIRST, SECOND = CLEAN.splitlines()
+
+
+def read(reader, tmp_path, content):
+    path = tmp_path / "trace"
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return reader(read_lines(path))
+
+
+def with_dates(first, second):
+    return f"{HEADER}\n{first},374,44\n{second},1313,9"
+
+
+SAVED = {
+    "clean": CLEAN,
+    "crlf": CLEAN.replace("\n", "\r\n").rstrip(),
+    "bom": CLEAN.encode("utf-8-sig"),
+    "utf-16 with tabs": CLEAN.replace(",", "\t").encode("utf-16"),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "semicolons and decimal commas": CLEAN.replace(",", ";").replace(".", ","),
+    "other case and spacing": CLEAN.replace(HEADER, "Timestamp, context_tokens, Generated Tokens"),
+    "title and empty rows": f"Requêtes,,\n\n{HEADER}\n,,\n{FIRST}\n\n{SECOND}\n,,\n".encode("cp1252"),
+    "unsorted": f"{HEADER}\n{SECOND}\n{FIRST}",
+    "other columns": "n,GeneratedTokens,TIMESTAMP,ContextTokens\n1,44,2023-01-02 1:00:00,374\n2,9,2023-01-02 1:00:03.25,1313",
+    "formatted numbers": CLEAN.replace("1313", '"1,313"').replace("374", "374.0"),
+    "zones": with_dates("2023-11-12T23:59:58.25Z", "2023-11-13T01:00:01.5+01:00"),
+    "day first": with_dates("12.11.2023 23:59:58.25", "13.11.2023 00:00:01.5"),
+    "month first": with_dates("11/12/2023 11:59:58.25 PM", "11/13/2023 12:00:01.5 AM"),
+    "one day in either order": with_dates("01/02/2023 10:00:00", "01/02/2023 10:00:03.25"),
+}
+
+
+@pytest.mark.parametrize("content", SAVED.values(), ids=SAVED)
+def test_azure_as_saved(tmp_path, content):
+    assert [request[:3] for request in read(read_azure, tmp_path, content)] == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "is empty"),
+        ("time,in,out\n1,2,3", "needs a header with the columns TIMESTAMP"),
+        (HEADER, "no requests"),
+        (CLEAN.replace("374", "-1"), "line 2: ContextTokens: '-1' must be a whole number"),
+        (CLEAN.replace("374", "1.000"), "line 2: ContextTokens: '1.000'"),
+        (CLEAN.replace(",9", ","), "line 3: GeneratedTokens: ''"),
+        (CLEAN.replace("1313", "1,313"), "line 3: has 4 cells"),
+        (with_dates("01/02/2023 10:00:00", "02/02/2023 10:00:00"), "line 2: .* the day or the month may come first"),
+        (with_dates("15:46.7", "15:50.9"), "line 2: TIMESTAMP: '15:46.7' is not a date"),
+        (with_dates("45246.76", "45246.77"), "line 2: TIMESTAMP: .* is not a date"),
+        (gzip.compress(CLEAN.encode())[:-12], "cannot be read"),
+    ],
+)
+def test_azure_refusals_name_the_cause(tmp_path, content, message):
+    with pytest.raises(FileError, match=message):
+        read(read_azure, tmp_path, content)
+
+
+def test_mooncake_times_are_milliseconds(tmp_path):
+    rows = '{"timestamp": 4500, "input_length": 513, "output_length": 2, "hash_ids": [0, 7]}\n\n'
+    rows += '{"Timestamp": 3000, "input_length": 5, "output_length": 1}'
+    assert [each[:4] for each in read(read_mooncake, tmp_path, rows)] == [(0, 5, 1, ()), (1.5, 513, 2, (0, 7))]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ('{"timestamp": 0, "output_length": 1}', "line 1: input_length: is required"),
+        ('{"timestamp": 0, "input_length": 0, "output_length": 1}', "line 1: input_length: should be greater"),
+        ('{"timestamp": 0, "input_length": 32, "output_length": 1, "hash_ids": [1, 2]}', "one per 512 tokens makes 1"),
+        ('{"timestamp": 0,', "line 1: is not valid JSON"),
+    ],
+)
+def test_mooncake_refusals_name_the_cause(tmp_path, row, message):
+    with pytest.raises(FileError, match=message):
+        read(read_mooncake, tmp_path, row)

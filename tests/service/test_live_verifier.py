@@ -1,0 +1,62 @@
+"""`serve --verify`."""
+
+import pytest
+
+from slotwise.analysis.local_sidecar import local_sidecar
+from slotwise.client import Step, connect
+from slotwise.planner.pipeline import Pipeline
+from slotwise.planner.roster import Roster
+from slotwise.server.live_verifier import MAX_BACKLOG, LiveVerifier
+from slotwise.wire.packed import pack_plan, pack_step
+from tests.commands import eventually
+from tests.streams import load_stream
+
+
+@pytest.fixture
+def verifier():
+    verifier = LiveVerifier()
+    yield verifier
+    verifier.stop()
+
+
+def results(verifier):
+    return {sample.labels["result"]: sample.value for sample in next(verifier.collect()).samples}
+
+
+def offer_each(verifier, name):
+    """Yields each plan before it is offered."""
+    config, steps = load_stream(name)
+    roster, pipeline, feed = Roster(config), Pipeline(config), verifier.feed(1, config)
+    for number, (fields, _) in enumerate(steps):
+        step = Step.from_dict(fields)
+        delta = roster.resolve(step)
+        plan = pipeline.plan(delta)
+        roster.commit(step, delta)
+        yield number, plan
+        feed.offer(pack_step(number, delta), pack_plan(number, plan), pipeline.state)
+
+
+def test_live_steps_are_verified():
+    config, steps = load_stream("async_spec")
+    with local_sidecar("--verify") as sidecar, connect(sidecar.target, config, fallback=False) as planner:
+        for fields, _ in steps:
+            planner.plan(Step.from_dict(fields))
+        eventually(lambda: sidecar.scrape()["slotwise_verified_steps_total", "passed"] == len(steps))
+
+
+def test_a_wrong_plan_is_counted_and_logged(verifier, capfd):
+    verifier.start()
+    for number, plan in offer_each(verifier, "hybrid"):
+        plan.batches[0].slot_mapping[1, 0] += number == 7
+    eventually(lambda: verifier.backlog == 0)
+    assert results(verifier) == {"passed": 499, "failed": 1, "skipped": 0}
+    assert "slot_mapping[1]" in eventually(lambda: capfd.readouterr().err)
+
+
+def test_a_verifier_that_falls_behind_skips_steps_and_catches_up(verifier):
+    for number, _ in offer_each(verifier, "preempt"):
+        if number == MAX_BACKLOG + 20:
+            verifier.start()
+            eventually(lambda: verifier.backlog == 0)
+    eventually(lambda: verifier.backlog == 0)
+    assert results(verifier) == {"passed": 600 - 21, "failed": 0, "skipped": 21}
