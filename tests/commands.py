@@ -5,12 +5,16 @@ import shutil
 import subprocess
 import sys
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[1]
 SLOTWISE = [sys.executable, "-m", "slotwise.cli"]
+# .ci/run installs torch and the programs that tests need, so there a missing one fails the test.
+REQUIRED = bool(os.environ.get("REQUIRE_TEST_TOOLS"))
+needs_torch = pytest.mark.skipif(not find_spec("torch") and not REQUIRED, reason="torch is not installed")
 
 
 def slotwise(*arguments, **variables):
@@ -19,10 +23,7 @@ def slotwise(*arguments, **variables):
 
 
 def needs(program):
-    """CI installs these programs, so there a missing one fails the test."""
-    return pytest.mark.skipif(
-        not shutil.which(program) and not os.environ.get("CI"), reason=f"{program} is not on PATH"
-    )
+    return pytest.mark.skipif(not shutil.which(program) and not REQUIRED, reason=f"{program} is not on PATH")
 
 
 def eventually(condition, timeout_s=30):

@@ -35,7 +35,8 @@ SAVED = {
     "other case and spacing": CLEAN.replace(HEADER, "Timestamp, context_tokens, Generated Tokens"),
     "title and empty rows": f"Requêtes,,\n\n{HEADER}\n,,\n{FIRST}\n\n{SECOND}\n,,\n".encode("cp1252"),
     "unsorted": f"{HEADER}\n{SECOND}\n{FIRST}",
-    "other columns": "n,GeneratedTokens,TIMESTAMP,ContextTokens\n1,44,2023-01-02 1:00:00,374\n2,9,2023-01-02 1:00:03.25,1313",
+    "other columns": "n,GeneratedTokens,TIMESTAMP,ContextTokens\n"
+    "1,44,2023-01-02 1:00:00,374\n2,9,2023-01-02 1:00:03.25,1313",
     "formatted numbers": CLEAN.replace("1313", '"1,313"').replace("374", "374.0"),
     "zones": with_dates("2023-11-12T23:59:58.25Z", "2023-11-13T01:00:01.5+01:00"),
     "day first": with_dates("12.11.2023 23:59:58.25", "13.11.2023 00:00:01.5"),

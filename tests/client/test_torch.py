@@ -1,8 +1,5 @@
 """Torch buffers, and tensors as input."""
 
-import os
-from importlib.util import find_spec
-
 import numpy as np
 import pytest
 
@@ -10,12 +7,9 @@ from slotwise.client import ConfigError, StalePlanError, Step, StepError, connec
 from tests.cases import config, embedded, known, new, step
 from tests.streams import load_stream
 
-if not find_spec("torch") and not os.environ.get("CI"):
-    pytest.skip("torch is not installed; it is the extra `torch`", allow_module_level=True)
+torch = pytest.importorskip("torch")
 
-import torch
-
-from slotwise.client.buffers import TorchBuffers
+from slotwise.client.buffers import TorchBuffers  # noqa: E402
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -69,7 +69,7 @@ def load_workload(path: Path | None, settings: dict[str, Any], limit: int | None
     if path is None:
         return SimulatedWorkload(builtin_trace()[:limit], settings)
     lines = read_lines(path)
-    if not lines[0][1].lstrip().startswith(("{", "[")):
+    if not any(text.lstrip().startswith("{") for _, text in lines[:10]):
         return SimulatedWorkload(read_azure(lines)[:limit], settings)
     _, first = next(json_objects(lines))
     if first.keys() & {"version", "config", "requests"}:

@@ -1,0 +1,63 @@
+"""The docs' examples run as they stand, apart from their addresses."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+from slotwise.analysis.local_sidecar import local_sidecar
+from slotwise.client import Config, KVGroup
+from tests.commands import ROOT, needs, needs_torch
+
+
+@pytest.fixture(scope="module")
+def running():
+    with local_sidecar("--grpc", "127.0.0.1:0", "--verify") as sidecar:
+        yield sidecar
+
+
+def example(page, marker, running):
+    blocks = re.findall(r"^```\w+\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+    (block,) = (block for block in blocks if marker in block)
+    return block.replace("127.0.0.1:9470", running.target).replace("http://127.0.0.1:9471", running.url)
+
+
+def output(*command):
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (result.returncode, result.stderr) == (0, "")
+    return result.stdout.strip()
+
+
+@pytest.mark.parametrize(
+    ("page", "marker"),
+    [
+        ("README.md", "connect("),
+        ("docs/client.md", "agree("),
+        pytest.param("docs/client.md", "TorchBuffers", marks=needs_torch),
+    ],
+)
+def test_python_examples_print_what_their_comments_say(running, page, marker):
+    code = example(page, marker, running)
+    assert output(sys.executable, "-c", code) == re.search(r"print\(.*\)  # (.*)", code)[1]
+
+
+@needs("grpcurl")
+def test_grpcurl_calls_plan_by_reflection(running):
+    plan = json.loads(output("sh", "-c", example("docs/protocol.md", "grpcurl", running)))
+    assert plan["batches"][0]["slot_mapping"] == [{"slots": ["28"]}]
+
+
+@needs("curl")
+def test_curl_calls_plan(running):
+    plan = json.loads(output("env", "no_proxy=*", "sh", "-c", example("docs/sidecar.md", "curl", running)))
+    assert plan["batches"][0]["slot_mapping"] == [[28]]
+
+
+def test_every_setting_and_metric_is_documented(running):
+    settings, metrics = ((ROOT / "docs" / page).read_text() for page in ("config.md", "sidecar.md"))
+    assert [name for name in Config.model_fields | KVGroup.model_fields if f"`{name}`" not in settings] == []
+    ours = (name for name, *_ in running.scrape() if name.startswith("slotwise_"))
+    names = {re.sub(r"^slotwise_|_(bucket|count|sum)$", "", name) for name in ours}
+    assert [name for name in names if f"`{name}`" not in metrics] == []
