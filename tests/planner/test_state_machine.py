@@ -1,4 +1,4 @@
-"""Random workers against the verifier, a plain model of the persistent batch, and the wire."""
+"""Random workers against the verifier, a plain model of the block tables, and the wire."""
 
 from itertools import count, islice
 
@@ -7,11 +7,11 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
-from slotwise.client import Config, Ledger, Step, StepError, agree, connect, dispatch, verify
+from slotwise.client import Config, Step, StepError, Verifier, agree, connect, dispatch
 from slotwise.planner.pipeline import Pipeline
 from slotwise.planner.roster import Roster
 from slotwise.wire.packed import pack_plan, pack_snapshot, pack_step, unpack_plan, unpack_snapshot, unpack_step
-from tests.cases import known, swapped
+from tests.cases import known
 
 MAX_NUM_SEQS, MAX_SCHEDULED, MAX_MODEL_LEN = 7, 9, 64
 IDS = st.sampled_from("abcdefghi")
@@ -39,21 +39,6 @@ configs = st.fixed_dictionaries(
 )
 
 
-def seat(last_order, running, arriving):
-    """vLLM's remove, add and condense."""
-    seats = [req_id if req_id in running else None for req_id in last_order]
-    for req_id in arriving:
-        if None in seats:
-            seats[seats.index(None)] = req_id
-        else:
-            seats.append(req_id)
-    while None in seats:
-        last = seats.pop()
-        if last is not None:
-            seats[seats.index(None)] = last
-    return seats
-
-
 def expected_table(config, group, request, width):
     kv_group, factor = config.kv_groups[group], config.kv_groups[group].kernel_blocks_per_block
     pad = -1 if config.null_block is None else 0
@@ -71,10 +56,10 @@ class Worker(RuleBasedStateMachine):
     def attach(self, fields):
         limits = {"max_num_batched_tokens": MAX_NUM_SEQS * MAX_SCHEDULED, "max_model_len": MAX_MODEL_LEN}
         self.config = Config(**fields, **limits, num_blocks=10**6, max_num_seqs=MAX_NUM_SEQS, max_tracked_requests=9)
-        self.planner, self.ledger = connect("embedded", self.config), Ledger()
+        self.planner, self.verifier = connect("embedded", self.config), Verifier(self.config)
         self.roster, self.sidecar = Roster(self.config), Pipeline(self.config)
         self.blocks = count(1)
-        self.table_lengths, self.fixed_rows, self.drafts, self.order = {}, {}, {}, []
+        self.tables, self.drafts, self.order = {}, {}, []
 
     @rule(
         data=st.data(),
@@ -85,9 +70,7 @@ class Worker(RuleBasedStateMachine):
     )
     def run_a_step(self, data, finished, listed, all_decode, other_rank):
         for req_id in finished:
-            self.table_lengths.pop(req_id, None)
-            self.fixed_rows.pop(req_id, None)
-        unseen = [req_id for req_id in listed if req_id not in self.table_lengths]
+            self.tables.pop(req_id, None)
         requests = [self.draw_request(data.draw, req_id, all_decode) for req_id in listed]
         fields = {"finished": finished, "requests": requests}
         if other_rank is not None:
@@ -95,16 +78,10 @@ class Worker(RuleBasedStateMachine):
             fields["agreed"] = vars(agree(self.config, proposals)[0])
 
         plan = self.planner.plan(Step.from_dict(fields))
-        whole = self.ledger.apply(fields)
-        verify(self.config, whole, plan)
+        self.verifier.check(fields, plan)
         assert self.through_the_wire(Step.from_dict(fields)).to_dict() == plan.to_dict()
-
-        running = {request["id"] for request in requests if "block_ids" not in request} & set(self.order)
-        returning = [req_id for req_id in listed if req_id not in running and req_id not in unseen]
-        assert swapped(seat(self.order, running, unseen + returning), plan.swaps) == plan.req_ids
-        assert self.config.order != "none" or len(plan.swaps) == 0
         for batch in plan.batches:
-            self.check_rows(batch, whole)
+            self.check_block_tables(batch, requests)
         self.order = plan.req_ids
         self.drafts = {request["id"]: request["num_draft_tokens"] for request in requests}
 
@@ -130,12 +107,12 @@ class Worker(RuleBasedStateMachine):
         computed = draw(st.integers(decode, MAX_MODEL_LEN - 3 - scheduled) | st.just(int(decode)))
         drafts = draw(st.integers(0, min(config.num_spec_tokens, scheduled - 1)))
         request = known(req_id, computed, scheduled, draft=drafts, output=draw(st.none() | st.integers(0, 9)))
-        is_new = req_id not in self.table_lengths
+        is_new = req_id not in self.tables
         replaces = is_new or draw(st.integers(0, 5)) == 5
         if is_new or (replaces and draw(st.booleans())):
             request["num_prompt_tokens"] = draw(st.integers(1, 40))
         if replaces:
-            self.table_lengths[req_id] = [0] * len(config.kv_groups)
+            self.tables[req_id] = [[] for _ in config.kv_groups]
         elif config.async_spec and self.drafts.get(req_id):
             request["num_rejected_tokens"] = draw(st.integers(0, self.drafts[req_id] if computed else 0))
             request["num_computed_tokens"] += request["num_rejected_tokens"]
@@ -143,8 +120,8 @@ class Worker(RuleBasedStateMachine):
         added = []
         for index, group in enumerate(config.kv_groups):
             needed = 1 if group.recurrent else -(-(computed + scheduled) // group.block_size)
-            added.append(list(islice(self.blocks, max(needed - self.table_lengths[req_id][index], 0))))
-            self.table_lengths[req_id][index] += len(added[index])
+            added.append(list(islice(self.blocks, max(needed - len(self.tables[req_id][index]), 0))))
+            self.tables[req_id][index] += added[index]
         return request | {"block_ids" if replaces else "new_block_ids": added}
 
     def through_the_wire(self, step):
@@ -154,12 +131,9 @@ class Worker(RuleBasedStateMachine):
         self.roster.commit(step, delta)
         return unpack_plan(packed, self.config, number, delta, None)
 
-    def check_rows(self, batch, requests):
-        for req_id, fixed_row in zip(batch.req_ids, batch.idx_mapping.tolist(), strict=True):
-            assert self.fixed_rows.setdefault(req_id, fixed_row) == fixed_row
-        assert len(set(self.fixed_rows.values())) == len(self.fixed_rows)
+    def check_block_tables(self, batch, requests):
         pad_request = {"num_computed_tokens": 0, "block_ids": [[] for _ in self.config.kv_groups]}
-        rows = [requests[index] for index in batch.step_indices]
+        rows = [requests[index] | {"block_ids": self.tables[requests[index]["id"]]} for index in batch.step_indices]
         rows += [pad_request] * (batch.num_reqs_after_padding - len(rows))
         for group, table in enumerate(batch.block_table):
             assert table.tolist() == [expected_table(self.config, group, row, table.shape[1]) for row in rows]

@@ -5,8 +5,8 @@ import dataclasses
 import numpy as np
 import pytest
 
-from slotwise.client import VerificationError, connect, verify
-from tests.cases import config, new, step
+from slotwise.client import VerificationError, Verifier, connect, verify
+from tests.cases import config, known, new, step
 
 CONFIG = config(kv_groups=[{"block_size": 4}, {"block_size": 8}], num_spec_tokens=1, graph_mode="FULL")
 REQUESTS = [new("p", 2, 0, 2, [9], [1]), new("d", 5, 6, 2, [3, 7], [4], draft=1), new("e", 10, 3, 3, [5, 2], [6])]
@@ -107,3 +107,39 @@ def test_a_corrupted_plan_is_caught(corrupt):
     plan = planned()
     with pytest.raises(VerificationError):
         verify(CONFIG, REQUESTS, dataclasses.replace(plan, **corrupt(plan)))
+
+
+def second_step(requests, **settings):
+    """A verifier that has seen decodes a, b and c, the next step, and its plan."""
+    first = [new(req_id, 1, 1, 1, [block, block + 10]) for block, req_id in enumerate("abc", 1)]
+    planner, verifier = connect("embedded", config(**settings)), Verifier(config(**settings))
+    verifier.check({"requests": first}, planner.plan(step(*first)))
+    return verifier, {"requests": requests}, planner.plan(step(*requests))
+
+
+@pytest.mark.parametrize("corrupt", [lambda swaps: swaps[::-1], lambda swaps: swaps[:0]], ids=["inverse", "none"])
+def test_wrong_swaps_are_caught(corrupt):
+    verifier, fields, plan = second_step([known("a", 0, 2), known("b", 2, 1), known("c", 2, 3)])
+    with pytest.raises(VerificationError, match="swaps"):
+        verifier.check(fields, dataclasses.replace(plan, swaps=corrupt(plan.swaps)))
+
+
+@pytest.mark.parametrize("order", ["four_region", "none"])
+def test_a_needless_move_is_caught_even_with_matching_swaps(order):
+    requests = [known(req_id, 2, 1) for req_id in "bac"]
+    verifier, fields, _ = second_step(requests, order=order)
+    whole = [new(req_id, 1, 2, 1, [block]) for req_id, block in zip("bac", [2, 1, 3], strict=True)]
+    moved = dataclasses.replace(planned(config(order=order), whole), swaps=np.array([[0, 1]]))
+    with pytest.raises(VerificationError, match="not where the persistent batch has them"):
+        verifier.check(fields, moved)
+
+
+@pytest.mark.parametrize(
+    ("request_", "shift", "problem"), [(known("a", 2, 1), 7, "moved"), (new("d", 1, 0, 1, [9]), -2, "another")]
+)
+def test_a_wrong_fixed_row_is_caught_even_with_matching_token_indices(request_, shift, problem):
+    verifier, fields, plan = second_step([request_])
+    plan.batches[0].idx_mapping += shift
+    plan.batches[0].token_indices += shift * 128
+    with pytest.raises(VerificationError, match=problem):
+        verifier.check(fields, plan)

@@ -7,7 +7,7 @@ from itertools import count, islice
 import numpy as np
 import pytest
 
-from slotwise.client import Config, Ledger, Step, agree, connect, dispatch, verify
+from slotwise.client import Config, Step, Verifier, agree, connect, dispatch, verify
 from tests.cases import new, step, swapped
 from tests.streams import STREAMS, VECTORS, load_stream, stream_path
 
@@ -136,11 +136,11 @@ def planned_stream(name, target, **settings):
     if not stream_path(name):
         pytest.skip(f"stream_{name} is large and is kept in ../shared/vectors/vllm")
     config, steps = load_stream(name, **settings)
-    ledger = Ledger()
+    verifier = Verifier(config)
     with connect(target, config, fallback=False) as planner, connect("embedded", config) as twin:
         for fields, record in steps:
             plan = planner.plan(Step.from_dict(fields))
-            verify(config, ledger.apply(fields), plan)
+            verifier.check(fields, plan)
             assert plan.to_dict() == twin.plan(Step.from_dict(fields)).to_dict()
             yield record, plan
 

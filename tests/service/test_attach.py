@@ -8,7 +8,7 @@ import grpc
 import numpy as np
 import pytest
 
-from slotwise.client import Ledger, Step, connect, verify
+from slotwise.client import Step, Verifier, connect
 from slotwise.planner.pipeline import Pipeline
 from slotwise.planner.roster import Roster
 from slotwise.v1 import planner_pb2 as pb
@@ -141,11 +141,11 @@ def test_bytes_per_step_do_not_grow_with_context():
 def test_many_workers_at_once_do_not_disturb_each_other(sidecar):
     def work(name):
         settings, steps = load_stream(name)
-        ledger = Ledger()
+        verifier = Verifier(settings)
         with connect(sidecar.target, settings, fallback=False, timeout_s=60) as planner:
             for fields, record in steps[:150]:
                 plan = planner.plan(Step.from_dict(fields))
-                verify(settings, ledger.apply(fields), plan)
+                verifier.check(fields, plan)
                 assert plan.req_ids == record["expect"]["order"]
 
     with ThreadPoolExecutor(24) as pool:

@@ -1,4 +1,4 @@
-"""Deltas and snapshots, turned back into steps in the JSON form."""
+"""Deltas and snapshots, turned back from fixed rows and arrays into ids and lists."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -27,10 +27,8 @@ def step_to_dict(delta: Delta, ids_by_row: NDArray[np.object_]) -> dict[str, Any
     return {"finished": ids_by_row[step.finished_rows].tolist(), "requests": requests}
 
 
-def snapshot_to_dict(snapshot: Snapshot) -> dict[str, Any]:
-    """A step that only introduces the tracked requests. Their counts come with each later delta."""
-    tables = zip(snapshot.req_ids, _tables(snapshot.num_blocks, snapshot.block_ids), strict=True)
-    return {"requests": [{"id": req_id, "num_prompt_tokens": 1, "block_ids": groups} for req_id, groups in tables]}
+def tables_by_id(snapshot: Snapshot) -> dict[str, list[list[int]]]:
+    return dict(zip(snapshot.req_ids, _tables(snapshot.num_blocks, snapshot.block_ids), strict=True))
 
 
 def _tables(counts: Int32s, block_ids: Int32s) -> Iterator[list[list[int]]]:

@@ -10,16 +10,16 @@ import numpy as np
 from slotwise.analysis.local_sidecar import local_sidecar
 from slotwise.analysis.recording import at_line
 from slotwise.analysis.workloads import Workload
-from slotwise.client import Ledger, VerificationError, connect, verify
+from slotwise.client import VerificationError, Verifier, connect
 from slotwise.planner.tally import Tally, waste
 
 # Generous, since nothing waits on a replay and the machine may be busy.
-_TIMEOUT_S = 30
+_TIMEOUT_S = 15
 
 
 def replay(workload: Workload, target: str | None, on_step: Callable[[], None]) -> dict[str, Any]:
     """The report, in its JSON form. Without a target, a sidecar is started and its /metrics is checked too."""
-    config, ledger, tally = workload.config, Ledger(), Tally()
+    config, verifier, tally = workload.config, Verifier(workload.config), Tally()
     latencies_s: list[float] = []
     num_verified = 0
     with ExitStack() as stack:
@@ -32,7 +32,7 @@ def replay(workload: Workload, target: str | None, on_step: Callable[[], None]) 
                 plan = planner.plan(step)
                 latencies_s.append(time.perf_counter() - started)
             try:
-                verify(config, ledger.apply(fields), plan)
+                verifier.check(fields, plan)
             except VerificationError as error:
                 raise VerificationError(f"the plan of step {num_verified} is wrong: {error}") from None
             num_verified += 1

@@ -16,10 +16,10 @@ from prometheus_client.registry import Collector
 
 from slotwise.planner.config import Config
 from slotwise.planner.delta import Snapshot
-from slotwise.planner.verifier import Ledger, verify
+from slotwise.planner.verifier import Verifier
 from slotwise.server.logs import configure_logging
 from slotwise.wire.packed import unpack_plan, unpack_step
-from slotwise.wire.unresolved import snapshot_to_dict, step_to_dict
+from slotwise.wire.unresolved import step_to_dict, tables_by_id
 
 if TYPE_CHECKING:
     from slotwise.planner.state import RequestState
@@ -43,7 +43,10 @@ class LiveVerifier(Collector):
         self._process = context.Process(target=_follow, args=(self._inbox, self._results), daemon=True)
 
     def start(self) -> None:
+        # The child inherits this, so Ctrl-C reaches only the sidecar, which decides when it stops.
+        handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
         self._process.start()
+        signal.signal(signal.SIGINT, handler)
 
     def stop(self) -> None:
         self._process.terminate()
@@ -108,22 +111,22 @@ class _Follower:
 
     def __init__(self, config: Config, snapshot: Snapshot | None) -> None:
         self._config = config
-        self._ledger = Ledger()
+        self._verifier = Verifier(config)
         self._ids_by_row = np.full(config.max_tracked_requests, "", object)
         if snapshot is not None:
             self._ids_by_row[snapshot.rows] = snapshot.req_ids
-            self._ledger.apply(snapshot_to_dict(snapshot))
+            fixed_rows = dict(zip(snapshot.req_ids, snapshot.rows.tolist(), strict=True))
+            self._verifier._resume(tables_by_id(snapshot), fixed_rows, self._ids_by_row[snapshot.row_order].tolist())
 
     def check(self, step: bytes, plan: bytes) -> None:
         number, delta = unpack_step(step, self._config, self._ids_by_row)
-        requests = self._ledger.apply(step_to_dict(delta, self._ids_by_row))
+        fields = step_to_dict(delta, self._ids_by_row)
         for row, req_id in delta.new_req_ids.items():
             self._ids_by_row[row] = req_id
-        verify(self._config, requests, unpack_plan(plan, self._config, number, delta, None))
+        self._verifier.check(fields, unpack_plan(plan, self._config, number, delta, None))
 
 
 def _follow(inbox: Any, results: Any) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The sidecar decides when to stop.
     configure_logging()
     sidecar = multiprocessing.parent_process()
     followers: dict[int, _Follower] = {}

@@ -18,7 +18,7 @@ from slotwise.planner.errors import (
 from slotwise.planner.plan import PHASES, Batch, FlatBatch, Plan
 from slotwise.planner.stages.graph import Shape, agree, dispatch
 from slotwise.planner.step import Agreed, Step
-from slotwise.planner.verifier import Ledger, verify
+from slotwise.planner.verifier import Verifier, verify
 
 __all__ = [
     "PHASES",
@@ -29,7 +29,6 @@ __all__ = [
     "FlatBatch",
     "InputError",
     "KVGroup",
-    "Ledger",
     "Plan",
     "Planner",
     "Shape",
@@ -39,6 +38,7 @@ __all__ = [
     "StepError",
     "UnavailableError",
     "VerificationError",
+    "Verifier",
     "WireError",
     "agree",
     "connect",
