@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
-from slotwise.planner.errors import FileError, InputError, SlotwiseError
+from slotwise.planner.errors import ConfigError, FileError, InputError, SlotwiseError
 
 app = typer.Typer(
     help="Turn an LLM scheduler's steps into checked batches, and measure their padding.",
@@ -102,12 +102,18 @@ def replay(
     from slotwise.analysis.report import print_report
     from slotwise.analysis.workloads import load_workload
 
-    # Unwind as for Ctrl-C, so that the child sidecar is stopped too.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    # Unwind as for Ctrl-C, so that the child sidecar and its folder are cleared away.
+    for signal_number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(signal_number) is not signal.SIG_IGN:
+            signal.signal(signal_number, lambda number, _: sys.exit(128 + number))
     with _reporting(config):
         settings = read_json_object(config) if config else {}
     with _reporting(file):
-        workload = load_workload(file, settings | ({"profile": profile} if profile else {}), limit)
+        try:
+            workload = load_workload(file, settings | ({"profile": profile} if profile else {}), limit)
+        except ConfigError as error:
+            source = "--profile" if profile and error.field == "profile" else str(config)
+            raise ConfigError(str(error), source) from None
         with showing_progress(workload) as on_step:
             report = run_replay(workload, target, on_step)
     if as_json:

@@ -2,13 +2,16 @@
 
 import gzip
 import json
+import os
+import subprocess
 
 import pytest
 
 from slotwise.analysis.replay import require_agreement
 from slotwise.client import VerificationError
 from slotwise.planner.tally import Tally
-from tests.commands import ROOT, slotwise
+from tests.cases import config
+from tests.commands import ROOT, SLOTWISE, eventually, slotwise
 from tests.streams import SHARED, load_stream
 
 EXAMPLE = ROOT / "examples" / "recording.jsonl"
@@ -76,8 +79,8 @@ def test_the_default_replay_starts_a_sidecar_and_verifies_every_plan():
 
 
 def test_replaying_vllms_steps_gives_vllms_totals(tmp_path, sidecar):
-    config, steps = load_stream("hybrid")
-    lines = [{"version": 1, "config": config.to_dict()}, *(fields for fields, _ in steps)]
+    settings, steps = load_stream("hybrid")
+    lines = [{"version": 1, "config": settings.to_dict()}, *(fields for fields, _ in steps)]
     (tmp_path / "hybrid.jsonl").write_text("\n".join(map(json.dumps, lines)))
     totals = report(tmp_path / "hybrid.jsonl", "--target", sidecar.target)
     # From the header of the stream.
@@ -94,6 +97,29 @@ def test_profile_config_and_limit_apply(tmp_path):
     assert (totals["requests"], totals["config"]["order"], totals["waste"]["tokens"]) == (5, "sorted", 0)
     assert totals["steps_without_graph"]["graphs_disabled"] == totals["steps"]
     assert report(EXAMPLE, "--limit", 1, "--target", "embedded")["steps"] == 1
+
+
+def test_another_profile_wins_over_what_a_header_spells_out(tmp_path):
+    header = {"version": 1, "config": config().to_dict()}
+    (tmp_path / "full.jsonl").write_text("\n".join([json.dumps(header), *STEPS]))
+    settings = report(tmp_path / "full.jsonl", "--profile", "cuda-v2", "--target", "embedded")["config"]
+    assert (settings["order"], settings["graph_rule"]) == ("sorted", "v2")
+
+
+def test_a_bad_config_file_is_named(tmp_path):
+    (tmp_path / "config.json").write_text('{"max_seqs": 4}')
+    result = slotwise("replay", "--config", tmp_path / "config.json")
+    assert (result.returncode, result.stderr) == (2, f"slotwise: {tmp_path}/config.json: max_seqs: unknown key\n")
+
+
+def test_the_sidecar_does_not_outlive_a_killed_replay(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("t")
+    with subprocess.Popen([*SLOTWISE, "replay"], env=os.environ | {"TMPDIR": str(folder)}) as replay:
+        (log,) = eventually(lambda: list(folder.glob("*/log")))
+        eventually(lambda: "attached" in log.read_text())
+        assert log.with_name("grpc.sock").is_socket()
+        replay.kill()
+    eventually(lambda: not log.with_name("grpc.sock").exists())
 
 
 def test_the_printed_report_has_each_section():

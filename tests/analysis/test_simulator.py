@@ -83,3 +83,5 @@ def test_the_config_is_sized_to_the_trace_unless_told():
         Simulator(size_to_trace({"max_model_len": 4096}, trace), trace)
     with pytest.raises(FileError, match="line 4: a request needs 11876 blocks, and num_blocks leaves 99"):
         Simulator(size_to_trace({"num_blocks": 100}, trace), trace)
+    with pytest.raises(FileError, match="line 9: a request of 99999999999 tokens is too long"):
+        size_to_trace({}, [*trace, TraceRequest(0, 99_999_999_998, 1, line=9)])

@@ -62,6 +62,7 @@ def test_azure_as_saved(tmp_path, content):
         (CLEAN.replace("1313", "1,313"), "line 3: has 4 cells"),
         (with_dates("01/02/2023 10:00:00", "02/02/2023 10:00:00"), "line 2: .* the day or the month may come first"),
         (with_dates("15:46.7", "15:50.9"), "line 2: TIMESTAMP: '15:46.7' is not a date"),
+        (with_dates("2023-11-12 10:00:00+99:00", "2023-11-12 10:00:01"), "line 2: TIMESTAMP: .* is not a date"),
         (with_dates("45246.76", "45246.77"), "line 2: TIMESTAMP: .* is not a date"),
         (gzip.compress(CLEAN.encode())[:-12], "cannot be read"),
     ],

@@ -85,6 +85,7 @@ def test_an_idle_worker_is_not_late(sidecar):
         ({"config": {"num_blocks": 4}}, "config"),
         ({"transport": "shm"}, "transport"),
         ({"timeout_s": 0}, "timeout_s"),
+        ({"timeout_s": None}, "timeout_s"),
     ],
 )
 def test_bad_arguments(arguments, field):
@@ -113,3 +114,11 @@ def test_a_worker_that_never_closes_its_planner_still_exits(sidecar):
     code = f"p = connect({sidecar.target!r}, Config(num_blocks=4), fallback=False); print(p.plan(Step()).batches)"
     result = python(f"from slotwise.client import *; {code}")
     assert (result.stdout, result.stderr) == ("[]\n", "")
+
+
+def test_a_worker_with_nowhere_to_cache_kernels_still_plans(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    monkeypatch.setenv("NUMBA_CACHE_LOCATOR_CLASSES", "UserProvidedCacheLocator")
+    code = "print(connect('embedded', Config(num_blocks=4)).plan(Step()).batches)"
+    assert python(f"from slotwise.client import *; {code}").stdout == "[]\n"

@@ -25,7 +25,7 @@ from slotwise.v1 import planner_pb2 as pb
         ({"num_blocks": 2**30, "kv_groups": [{"kernel_block_size": 4}]}, "kv_groups.0.kernel_block_size", "overflow"),
         ({"capture_sizes": [4, -1]}, "capture_sizes.1", "greater than or equal to 1"),
         ({"max_tracked_requests": 8}, "max_tracked_requests", "at least max_num_seqs"),
-        ({"max_model_len": 2**26}, "max_tracked_requests", "above the limit"),
+        ({"max_model_len": 2**26}, "max_model_len", "above the limit"),
         ({"max_num_batched_tokens": 2**22, "kv_groups": [{}] * 3}, "max_num_batched_tokens", "above the limit"),
     ],
 )
@@ -53,3 +53,7 @@ def test_the_json_form_reads_back_unchanged():
 @pytest.mark.parametrize(("model", "message"), [(Config, pb.Config), (KVGroup, pb.KvGroup)])
 def test_the_proto_has_every_setting(model, message):
     assert set(model.model_fields) == set(message.DESCRIPTOR.fields_by_name)
+
+
+def test_the_default_number_of_fixed_rows_shrinks_to_fit_the_memory_limit():
+    assert Config(num_blocks=8, max_num_seqs=1024, kv_groups=[{"block_size": 1}]).max_tracked_requests == 2048

@@ -10,6 +10,7 @@ from tests.cases import batch, config, embedded, new, step
     ("settings", "num_tokens", "uniform", "reason"),
     [
         ({"graph_mode": "NONE"}, 1, True, "graphs_disabled"),
+        ({"capture_sizes": [1, 2], "num_spec_tokens": 3}, 4, True, "above_max_capture_size"),
         ({"capture_sizes": [4]}, 5, False, "above_max_capture_size"),
         ({"graph_mode": "FULL_DECODE_ONLY"}, 3, False, "not_uniform_decode"),
         ({"graph_mode": "FULL_DECODE_ONLY", "capture_sizes": [4, 16]}, 5, True, "no_decode_graph"),

@@ -44,7 +44,15 @@ def test_an_id_that_is_finished_and_new_at_once_starts_afresh():
 def test_a_live_id_that_arrives_as_new_is_replaced():
     planner = embedded()
     batch(planner, new("A", 2, 0, 4, [3], output=9))
-    assert batch(planner, new("A", 2, 0, 2, [5]))["discard_mask"] == [False]
+    assert batch(planner, new("A", 3, 0, 3, [5]))["discard_mask"] == [False]
+
+
+@pytest.mark.parametrize("prompt", [None, 8])
+def test_a_resumed_request_keeps_its_output_count(prompt):
+    planner = embedded()
+    batch(planner, new("A", 8, 19, 1, [1, 2, 3, 4, 5], output=12))
+    replay = batch(planner, new("A", prompt, 10, 6, [6, 7, 8, 9]))
+    assert (replay["phases"], replay["discard_mask"]) == (["extend"], [True])
 
 
 def test_finishing_an_id_that_was_never_sent_or_twice_is_harmless():
@@ -80,7 +88,7 @@ def test_async_drafts_are_corrected_by_the_rejected_count(target):
 
 def test_columns_give_the_same_plan_as_the_json_form():
     columns = Step(
-        ("A", "B"),
+        dict.fromkeys("AB").keys(),
         np.array([4, 0]),
         [np.int64(1), 2],
         num_prompt_tokens=np.array([4, 2], np.uint8),

@@ -1,15 +1,20 @@
 """`slotwise serve` as a process."""
 
 import os
+import queue
 import re
+import signal
 import socket
 import subprocess
 
+import grpc
 import httpx
 import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from slotwise.analysis.local_sidecar import local_sidecar
 from slotwise.client import UnavailableError, connect
+from slotwise.v1.planner_pb2_grpc import PlannerServiceStub
 from tests.cases import batch, config, new
 from tests.commands import SLOTWISE, eventually, slotwise
 
@@ -95,3 +100,23 @@ def test_it_leaves_no_socket_behind(tmp_path):
     with local_sidecar("--grpc", f"unix://{tmp_path}/s"):
         assert (tmp_path / "s").is_socket()
     assert not (tmp_path / "s").exists()
+
+
+def test_streams_that_never_open_do_not_starve_health():
+    silence = queue.SimpleQueue()
+    with local_sidecar("--max-workers", "1") as sidecar, grpc.insecure_channel(sidecar.target) as channel:
+        streams = [PlannerServiceStub(channel).Attach(iter(silence.get, None)) for _ in range(20)]
+        eventually(lambda: sum(stream.done() for stream in streams) == 19)
+        response = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=30)
+        assert response.status == health_pb2.HealthCheckResponse.SERVING
+    for _ in streams:
+        silence.put(None)
+
+
+def test_ctrl_c_during_the_first_compile_stops_it_before_it_is_ready(tmp_path):
+    command = [*SLOTWISE, "serve", "--grpc", "127.0.0.1:0", "--http", "127.0.0.1:0"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}, **pipes) as process:
+        assert "loading kernels" in process.stderr.readline()
+        process.send_signal(signal.SIGINT)
+        assert (process.communicate(timeout=60), process.returncode) == (("", ""), 130)

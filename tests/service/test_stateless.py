@@ -58,6 +58,13 @@ def test_a_grpc_refusal_is_typed_and_names_request_and_field(channel):
     assert (refusal.kind, refusal.req_id, refusal.field) == (pb.REFUSAL_KIND_STEP, "A", "block_ids")
 
 
+@pytest.mark.parametrize("req_id", ["", "x" * 20_000, "\U0001f600" * 512], ids=["empty", "huge", "wide"])
+def test_a_grpc_refusal_arrives_whatever_the_id(channel, req_id):
+    with pytest.raises(grpc.RpcError) as failure:
+        PlannerServiceStub(channel).Plan(plan_request([new(req_id, 1, 0, 1, [64])]))
+    assert failure.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+
+
 def test_a_field_from_a_newer_proto_is_refused_not_dropped(channel):
     request = plan_request(CYCLE)
     request.config.MergeFromString(b"\xa0\x06\x02")  # Field 100, value 2.

@@ -28,6 +28,7 @@ def request_to_dict(request: pb.PlanRequest) -> dict[str, Any]:
     if request.config.null_block == -1:
         body["config"]["null_block"] = None
     for each in body.get("requests", ()):
+        each.setdefault("id", "")
         each["block_ids"] = [group.get("ids", []) for group in each.get("block_ids", ())]
     return body
 

@@ -9,6 +9,7 @@ import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from subprocess import PIPE
 from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -17,6 +18,14 @@ from slotwise.planner.errors import UnavailableError
 
 _READY = re.compile(r"slotwise ready grpc=(.+) http=(\S+)")
 _TIMEOUT_S = 10
+# The `slotwise` command, except that it stops when its input closes, so it cannot outlive even a killed parent.
+_BOOTSTRAP = """
+import sys
+sys.path = [entry for entry in sys.path if entry]  # Not the current folder, whose files could shadow modules.
+import os, runpy, signal, threading
+threading.Thread(target=lambda: (os.read(0, 1), os.kill(os.getpid(), signal.SIGTERM)), daemon=True).start()
+runpy.run_module("slotwise.cli", run_name="__main__")
+"""
 
 
 class LocalSidecar(NamedTuple):
@@ -39,12 +48,12 @@ def local_sidecar(*flags: str) -> Iterator[LocalSidecar]:
     with tempfile.TemporaryDirectory(prefix="slotwise-") as folder:
         log = Path(folder, "log")
         addresses = ["--grpc", f"unix://{folder}/grpc.sock", "--http", "127.0.0.1:0"]
-        command = [sys.executable, "-m", "slotwise.cli", "serve", *addresses, *flags]
+        command = [sys.executable, "-c", _BOOTSTRAP, "serve", *addresses, *flags]
         # The caller's variables are meant for another sidecar.
         environment = {name: value for name, value in os.environ.items() if not name.startswith("SLOTWISE_")}
         with (
             log.open("w") as stderr,
-            subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr, text=True, env=environment) as process,
+            subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=stderr, text=True, env=environment) as process,
         ):
             try:
                 ready = next(filter(None, map(_READY.match, process.stdout or ())), None)

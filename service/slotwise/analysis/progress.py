@@ -33,3 +33,5 @@ def showing_progress(workload: Workload) -> Iterator[Callable[[], None]]:
                     console.print(f"{workload.done:,} of {workload.total:,} {workload.unit}")
 
         yield on_step
+        due = 0.0
+        on_step()

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from slotwise.analysis.files import Line, json_objects
-from slotwise.planner.config import Config
+from slotwise.planner.config import PROFILES, Config
 from slotwise.planner.errors import ConfigError, FileError, StepError, brief
 from slotwise.planner.step import Step
 
@@ -38,7 +38,12 @@ class Recording:
             config = Config.from_dict(self._settings)
         except ConfigError as error:
             raise FileError(f"config: {error}", self._header_line) from None
-        return Config.from_dict({**self._settings, **overrides}) if overrides else config
+        if not overrides:
+            return config
+        # A header may spell out what its profile implied. Another profile must win over that.
+        implied = PROFILES[config.profile] if overrides.get("profile") not in (None, config.profile) else {}
+        kept = {key: value for key, value in self._settings.items() if key not in implied or implied[key] != value}
+        return Config.from_dict({**kept, **overrides})
 
     def steps(self) -> Iterator[NumberedStep]:
         for line, fields in json_objects(self._step_lines):

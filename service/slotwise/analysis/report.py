@@ -29,7 +29,7 @@ def print_report(report: Mapping[str, Any], console: Console) -> None:
     padded = real + sum(report["padding_tokens"].values())
     eager = {f"no graph: {reason}": count for reason, count in report["steps_without_graph"].items() if count}
     graphs = {f"{mode} graph": count for mode, count in report["forward_passes"].items() if mode != "NONE"}
-    table = Table("", "", box=box.SIMPLE, show_header=False, pad_edge=False)
+    table = Table("", box=box.SIMPLE, show_header=False, show_edge=False, pad_edge=False)
     for _ in range(2):
         table.add_column(justify="right")
     for title, counts, whole in (
@@ -38,12 +38,10 @@ def print_report(report: Mapping[str, Any], console: Console) -> None:
         ("Real tokens by phase", report["tokens"], padded),
         ("Padding tokens by cause", report["padding_tokens"], padded),
     ):
-        for index, (name, count) in enumerate(counts.items()):
-            share = f"{count / max(whole, 1):.2%}"
-            table.add_row(
-                "" if index else f"[bold]{title}", name, f"{count:,}", share, end_section=index == len(counts) - 1
-            )
-    console.print(table)
+        table.add_row(f"\n[bold]{title}")
+        for name, count in counts.items():
+            table.add_row(f"  {name}", f"{count:,}", f"{count / max(whole, 1):.2%}")
+    console.print(table, "")
 
     lines = [
         f"Waste: {report['waste']['tokens']:.2%} of the tokens run are padding",

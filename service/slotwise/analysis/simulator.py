@@ -10,7 +10,7 @@ from typing import Any
 from slotwise.analysis.block_pool import BlockPool
 from slotwise.analysis.traces import HASH_BLOCK_TOKENS, TraceRequest
 from slotwise.planner.config import Config
-from slotwise.planner.errors import FileError
+from slotwise.planner.errors import ConfigError, FileError
 
 # Assumed, not measured: about an 8B model on one accelerator. They set how many requests run at once.
 STEP_BASE_S = 0.025
@@ -213,7 +213,13 @@ def size_to_trace(settings: dict[str, Any], trace: Sequence[TraceRequest]) -> Co
         "max_model_len": 1 << (max(lengths) - 1).bit_length(),
         "num_blocks": 1 + sum(-(-cache_tokens // group.block_size) for group in groups),
     }
-    return Config.from_dict(sized | given)
+    try:
+        return Config.from_dict(sized | given)
+    except ConfigError as error:
+        if error.field not in sized.keys() - given.keys():
+            raise
+        longest = max(trace, key=_length)
+        raise FileError(f"a request of {_length(longest)} tokens is too long to plan ({error})", longest.line) from None
 
 
 def _length(request: TraceRequest) -> int:

@@ -23,6 +23,7 @@ def seconds_from_dates(cells: list[Line], column: str) -> list[float]:
 def _moment(number: int, text: str, day_first: bool, column: str) -> datetime:
     try:
         moment = parser.parse(text, default=_NO_DATE, dayfirst=day_first and bool(_DAY_AND_MONTH.match(text)))
+        moment.utcoffset()  # Fails on an impossible zone.
     except (ValueError, ArithmeticError):
         moment = _NO_DATE
     if moment.year == _NO_DATE.year or not _TIME_OF_DAY.search(text):

@@ -16,8 +16,13 @@ from slotwise.planner.errors import FileError, brief, first_problem
 HASH_BLOCK_TOKENS = 512
 AZURE_COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 
-# Plain digits, perhaps with zero decimals, or digits in groups of three. "1.000" could be either, so is neither.
-_WHOLE_NUMBER = re.compile(r"(\d{1,12})(?:[.,]00?)?|(?![1-9]\d{0,2}[.,]000$)([1-9]\d{0,2}(?:[.,'\s]\d{3}){1,3})")
+_WHOLE_NUMBER = re.compile(
+    r"""(\d{1,12})(?:[.,]00?)?                # 374, or 374.00
+    | (?!\d{1,3}[.,]000$)                     # Not 1.000, which may be one or a thousand,
+      ([1-9]\d{0,2}(?:[.,'\s]\d{3}){1,3})     # but 1,313 or 1 313.
+    """,
+    re.VERBOSE,
+)
 
 
 class TraceRequest(NamedTuple):

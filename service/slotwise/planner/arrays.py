@@ -1,7 +1,7 @@
 """Array types, and the one way in which a caller's numbers become arrays."""
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, KeysView, Sequence, ValuesView
 from operator import countOf
 from typing import Any
 
@@ -24,9 +24,11 @@ ABSENT = -1
 
 
 def host_list(values: Any, field: str, req_id: str | None = None) -> Sequence[Any]:
-    """A list, tuple, array or CPU tensor as a sequence of Python values."""
+    """A list, tuple, dict view, array or CPU tensor as a sequence of Python values."""
     if isinstance(values, (list, tuple, range)):
         return values
+    if isinstance(values, (KeysView, ValuesView)):
+        return list(values)
     _refuse_device_tensor(values, field, req_id)
     listed = values.tolist() if hasattr(values, "tolist") else values
     if not isinstance(listed, list):

@@ -76,6 +76,17 @@ class KVGroup(_Settings):
         return self
 
 
+def _entries_per_request(kv_groups: tuple[KVGroup, ...], max_model_len: int) -> int:
+    return len(kv_groups) * max(group.table_width(max_model_len) * group.kernel_blocks_per_block for group in kv_groups)
+
+
+def _default_max_tracked_requests(given: dict[str, Any]) -> int:
+    """Room for preempted and waiting requests besides a full batch, as far as the memory limit allows."""
+    max_num_seqs: int = given["max_num_seqs"]
+    affordable = limits.MAX_BLOCK_TABLE_ENTRIES // _entries_per_request(given["kv_groups"], given["max_model_len"])
+    return max(min(max(4 * max_num_seqs, 64), affordable), max_num_seqs)
+
+
 def _default_capture_sizes(given: dict[str, Any]) -> tuple[int, ...]:
     return default_capture_sizes(
         given["max_num_seqs"],
@@ -103,7 +114,7 @@ class Config(_Settings):
     max_num_batched_tokens: Annotated[Positive, Field(le=limits.MAX_BATCHED_TOKENS)] = 8192
     max_model_len: Annotated[Positive, Field(le=limits.MAX_MODEL_LEN)] = 131072
     max_tracked_requests: Annotated[Positive, Field(le=limits.MAX_TRACKED_REQUESTS)] = Field(
-        default_factory=lambda given: max(4 * given["max_num_seqs"], 64)
+        default_factory=_default_max_tracked_requests
     )
     num_spec_tokens: Annotated[Natural, Field(le=limits.MAX_SPEC_TOKENS)] = 0
     async_spec: StrictBool = False
@@ -123,7 +134,7 @@ class Config(_Settings):
     def from_dict(cls, values: object) -> "Config":
         """Read the JSON form."""
         if not isinstance(values, Mapping):
-            raise ConfigError(f"must be an object, not {brief(values)}", "config")
+            raise ConfigError("is required" if values is None else f"must be an object, not {brief(values)}", "config")
         return cls(**{str(key): value for key, value in values.items()})
 
     def to_dict(self) -> dict[str, Any]:
@@ -170,13 +181,12 @@ class Config(_Settings):
     def _memory_is_bounded(self) -> "Config":
         if self.max_tracked_requests < self.max_num_seqs:
             raise ConfigError(f"must be at least max_num_seqs ({self.max_num_seqs})", "max_tracked_requests")
-        width = max(group.table_width(self.max_model_len) * group.kernel_blocks_per_block for group in self.kv_groups)
-        entries = len(self.kv_groups) * self.max_tracked_requests * width
+        entries = self.max_tracked_requests * _entries_per_request(self.kv_groups, self.max_model_len)
         if entries > limits.MAX_BLOCK_TABLE_ENTRIES:
             raise ConfigError(
-                f"the block tables would hold {entries} entries, above the limit of "
-                f"{limits.MAX_BLOCK_TABLE_ENTRIES}; lower this or max_model_len",
-                "max_tracked_requests",
+                f"block tables for {self.max_tracked_requests} requests would hold {entries} entries, above the limit "
+                f"of {limits.MAX_BLOCK_TABLE_ENTRIES}; lower this, max_num_seqs or max_tracked_requests",
+                "max_model_len",
             )
         if len(self.kv_groups) * self.max_num_batched_tokens > limits.MAX_SLOTS_PER_STEP:
             raise ConfigError(

@@ -4,6 +4,8 @@ import reprlib
 
 from pydantic import ValidationError
 
+from slotwise.planner.limits import MAX_ID_LENGTH
+
 
 class SlotwiseError(Exception):
     """The base of all Slotwise errors."""
@@ -13,13 +15,16 @@ class InputError(SlotwiseError, ValueError):
     """Input was refused, and nothing changed."""
 
     def __init__(self, problem: str, field: str | None = None, req_id: str | None = None) -> None:
+        # An error must fit in the 8 KB of headers that carry a gRPC status.
+        if req_id is not None and len(req_id) > MAX_ID_LENGTH:
+            req_id = f"{req_id[:40]}..."
         super().__init__(problem, field, req_id)
         self.problem = problem
         self.field = field
         self.req_id = req_id
 
     def __str__(self) -> str:
-        request = None if self.req_id is None else f"request {self.req_id!r}"
+        request = None if self.req_id is None else f"request {brief(self.req_id)}"
         return ": ".join(part for part in (request, self.field, self.problem) if part)
 
 
@@ -57,7 +62,7 @@ class VerificationError(SlotwiseError):
 def brief(value: object) -> str:
     """Quote a caller's value, escaped and cut to a length that fits in a message."""
     quoter = reprlib.Repr()
-    quoter.maxstring = 60
+    quoter.maxstring = 100
     return quoter.repr(value)
 
 

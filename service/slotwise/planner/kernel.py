@@ -6,6 +6,7 @@ counting, which otherwise costs more than the loops do.
 
 import hashlib
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -32,4 +33,8 @@ def entry_point(function: Function) -> Function:
     """Compiled code that Python calls. Pass it plain tuples: Numba takes a named one several times more slowly."""
     # Numba's cache would not notice a change in a kernel or constant from another file, so the name covers them all.
     function.__qualname__ += f"_{_SOURCES.hexdigest()[:12]}"
-    return cast(Function, numba.njit(cache=True, nogil=True, **_OPTIONS)(function))
+    compiled = numba.njit(nogil=True, **_OPTIONS)(function)
+    # With no folder to write to, as under a read-only root, each start compiles. A worker must not fail for that.
+    with suppress(RuntimeError):
+        compiled.enable_caching()
+    return cast(Function, compiled)

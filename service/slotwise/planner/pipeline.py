@@ -45,7 +45,7 @@ class Pipeline:
 
     def plan(self, delta: Delta) -> Plan:
         state, step = self.state, tuple(delta.columns)
-        order, num_swaps, num_tokens, num_drafts, own = self._admit(delta, step)
+        order, num_swaps, num_tokens, num_drafts, own = self._review(delta, step)
         shape = self._dispatcher.follow(delta.agreed, own, num_tokens) if delta.agreed else own
         swaps, region_sizes = self._swaps[:num_swaps].copy(), self._region_sizes.copy()
         if not num_tokens and not delta.agreed:
@@ -66,12 +66,13 @@ class Pipeline:
 
     def propose(self, delta: Delta) -> Shape:
         """How the step would run without other ranks. Changes nothing."""
-        return self._admit(delta, tuple(delta.columns))[-1]
+        return self._review(delta, tuple(delta.columns))[-1]
 
     def restore(self, snapshot: Snapshot) -> None:
         self.state = RequestState.from_snapshot(self.config, snapshot)
 
-    def _admit(self, delta: Delta, step: _Fields) -> tuple[Int32s, int, int, int, Shape]:
+    def _review(self, delta: Delta, step: _Fields) -> tuple[Int32s, int, int, int, Shape]:
+        """Refuse the step, or return its order, its numbers of swaps, tokens and drafts, and its own shape."""
         if self._settings.is_sorted:
             order = sorted_order(delta.columns, self.config.decode_query_len)
         else:

@@ -1,4 +1,4 @@
-"""Which request holds which fixed row. This is the only stage that looks at request ids."""
+"""Which request holds which fixed row. After this, request ids serve only as labels."""
 
 import struct
 from itertools import repeat
@@ -45,7 +45,7 @@ class Roster:
             ]
         finished_rows = sorted(finished.values())
         admission = np.zeros(num_reqs, np.int32)
-        new_req_ids = self._admit(step, row_list, admission, finished_rows)
+        new_req_ids = self._assign_rows(step, row_list, admission, finished_rows)
         if _NO_ROW in row_list:
             req_id = step.req_ids[row_list.index(_NO_ROW)]
             if req_id in new_req_ids.values():
@@ -57,7 +57,7 @@ class Roster:
         columns = Columns(
             rows,
             admission,
-            *self._prompt_and_output_counts(step, rows),
+            *self._prompt_and_output_counts(step, rows, admission),
             step.num_computed_tokens,
             step.num_scheduled_tokens,
             np.zeros(num_reqs, np.int32) if drafts is None else np.maximum(drafts, 0),
@@ -84,7 +84,7 @@ class Roster:
         self._num_prompt_tokens.put(columns.rows, columns.num_prompt_tokens)
         self._num_output_tokens.put(columns.rows, num_output_tokens)
 
-    def _admit(self, step: Step, rows: list[int], admission: Int32s, finished_rows: list[int]) -> dict[int, str]:
+    def _assign_rows(self, step: Step, rows: list[int], admission: Int32s, finished_rows: list[int]) -> dict[int, str]:
         """Mark the requests that bring a whole table, and give the new ones the lowest free rows."""
         arriving = [update.listed_at for update in step.block_updates if update.replaces]
         free_rows = iter(sorted(finished_rows + self._free_rows[: len(arriving)]))
@@ -104,14 +104,15 @@ class Roster:
                 raise StepError(f"all {limit} max_tracked_requests are held; list ended ones in finished", "id", req_id)
         return {row: req_id for req_id, row in new_rows.items()}
 
-    def _prompt_and_output_counts(self, step: Step, rows: Int32s) -> tuple[Int32s, Int32s]:
-        """A count that the step leaves out keeps its last value."""
+    def _prompt_and_output_counts(self, step: Step, rows: Int32s, admission: Int32s) -> tuple[Int32s, Int32s]:
+        """A count that the step leaves out keeps its last value, unless the request starts again on another prompt."""
         prompt, output = self._num_prompt_tokens.take(rows), self._num_output_tokens.take(rows)
-        if step.num_prompt_tokens is not None:
-            np.copyto(prompt, step.num_prompt_tokens, where=step.num_prompt_tokens != ABSENT)
+        if (given := step.num_prompt_tokens) is not None:
             for update in step.block_updates:
-                if update.replaces and step.num_prompt_tokens[update.listed_at] != ABSENT:
-                    output[update.listed_at] = 0  # A table and a prompt together start a request afresh.
+                index = update.listed_at
+                if update.replaces and (admission[index] == NEW or given[index] not in (ABSENT, prompt[index])):
+                    output[index] = 0
+            np.copyto(prompt, given, where=given != ABSENT)
         if step.num_output_tokens is not None:
             np.copyto(output, step.num_output_tokens, where=step.num_output_tokens != ABSENT)
         return prompt, output
@@ -131,7 +132,7 @@ class Roster:
 def _check_new_request(step: Step, index: int) -> None:
     req_id = step.req_ids[index]
     if not 1 <= len(req_id) <= MAX_ID_LENGTH:
-        raise StepError(f"must have 1 to {MAX_ID_LENGTH} characters", "id", req_id[:40])
+        raise StepError(f"must have 1 to {MAX_ID_LENGTH} characters", "id", req_id)
     if "\0" in req_id or req_id.encode(errors="replace").decode() != req_id:
         raise StepError("must be valid Unicode without NUL", "id", req_id)
     if step.num_prompt_tokens is None or step.num_prompt_tokens[index] == ABSENT:

@@ -1,6 +1,6 @@
 """What a worker says before each forward pass."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -63,7 +63,7 @@ class Step:
 
     def __init__(
         self,
-        req_ids: Sequence[str] = (),
+        req_ids: Collection[str] = (),
         num_computed_tokens: Column = (),
         num_scheduled_tokens: Column = (),
         *,
@@ -73,7 +73,7 @@ class Step:
         num_rejected_tokens: Column | None = None,
         block_ids: Column | None = None,
         new_block_ids: Column | None = None,
-        finished: Sequence[str] | set[str] = (),
+        finished: Collection[str] = (),
         agreed: Agreed | None = None,
     ) -> None:
         self.req_ids = _ids(req_ids, "id")

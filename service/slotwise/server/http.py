@@ -9,8 +9,9 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse
 from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.exposition import choose_encoder
+from starlette.requests import ClientDisconnect
 
-from slotwise.planner.errors import ConfigError, SlotwiseError, UnavailableError
+from slotwise.planner.errors import ConfigError, SlotwiseError, UnavailableError, WireError
 from slotwise.server.service import Service
 from slotwise.server.statuses import BodyTooLargeError, http_response
 from slotwise.wire.plain import parse_json
@@ -64,10 +65,13 @@ def make_app(service: Service) -> FastAPI:
 
 async def _read_body(request: Request) -> bytes:
     body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise BodyTooLargeError(f"is above the limit of {MAX_BODY_BYTES} bytes", "body")
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > MAX_BODY_BYTES:
+                raise BodyTooLargeError(f"is above the limit of {MAX_BODY_BYTES} bytes", "body")
+    except ClientDisconnect:
+        raise WireError("was cut short", "body") from None
     return bytes(body)
 
 

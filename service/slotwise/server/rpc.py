@@ -84,8 +84,7 @@ class _Servicer(planner_pb2_grpc.PlannerServiceServicer):
         self, requests: Iterator[pb.AttachRequest], context: grpc.ServicerContext
     ) -> Iterator[pb.AttachResponse]:
         try:
-            config = _read_config(next(requests, pb.AttachRequest()))
-            with self._service.attach(config, context.peer()) as attachment:
+            with self._service.place(), self._service.attach(_read_config(requests), context.peer()) as attachment:
                 yield pb.AttachResponse(opened=pb.Opened(warnings=attachment.warnings))
                 for request in requests:
                     yield self._answer(attachment, request)
@@ -119,7 +118,8 @@ class _Servicer(planner_pb2_grpc.PlannerServiceServicer):
         return pb.AttachResponse(refusal=to_refusal(error))
 
 
-def _read_config(request: pb.AttachRequest) -> Config:
+def _read_config(requests: Iterator[pb.AttachRequest]) -> Config:
+    request = next(requests, pb.AttachRequest())
     if not request.HasField("open"):
         raise WireError("must be open at the start of the stream", "message")
     if request.open.protocol_version != PROTOCOL_VERSION:

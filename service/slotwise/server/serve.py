@@ -1,6 +1,7 @@
 """Run the sidecar until it is told to stop."""
 
 import logging
+import os
 import signal
 import threading
 from contextlib import ExitStack
@@ -17,11 +18,16 @@ logger = logging.getLogger(__name__)
 
 def serve(grpc_address: str, http_address: str, verify: bool, max_workers: int) -> None:
     configure_logging()
-    stopping = threading.Event()
-    for signal_number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(signal_number, lambda *_: stopping.set())
-
     service = Service(max_workers, LiveVerifier() if verify else None)
+    stopping = threading.Event()
+
+    def stop(signal_number: int, _: object) -> None:
+        if not service.ready and not stopping.is_set():  # A compile cannot be interrupted, and nothing needs draining.
+            os._exit(128 + signal_number)
+        stopping.set()
+
+    for signal_number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(signal_number, stop)
     http = HttpServer(http_address, service)
     rpc = RpcServer(grpc_address, service)
     with ExitStack() as running:

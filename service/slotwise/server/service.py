@@ -27,6 +27,7 @@ class Service:
         self.metrics = Metrics()
         self.ready = False
         self._lock = threading.Lock()
+        self._places = threading.Semaphore(max_workers)
         self._worker_ids = itertools.count(1)
         self._attachments: dict[int, Attachment] = {}
 
@@ -46,11 +47,19 @@ class Service:
         return plan
 
     @contextmanager
-    def attach(self, config: Config, peer: str) -> Iterator[Attachment]:
+    def place(self) -> Iterator[None]:
+        """A stream holds a thread from its start, so it takes a worker's place even before it sends its config."""
         self.require_ready()
+        if not self._places.acquire(blocking=False):
+            raise UnavailableError(f"full: {self.max_workers} workers are attached; raise --max-workers")
+        try:
+            yield
+        finally:
+            self._places.release()
+
+    @contextmanager
+    def attach(self, config: Config, peer: str) -> Iterator[Attachment]:
         with self._lock:
-            if len(self._attachments) >= self.max_workers:
-                raise UnavailableError(f"full: {self.max_workers} workers are attached; raise --max-workers")
             worker_id = next(self._worker_ids)
             feed = self.verifier.feed(worker_id, config) if self.verifier else None
             attachment = self._attachments[worker_id] = Attachment(worker_id, peer, config, self.metrics, feed)

@@ -38,8 +38,8 @@ def connect(
         raise ConfigError(f"{brief(target)} is none of unix:///path, host:port and {EMBEDDED}", "target")
     if transport not in ("auto", "grpc"):
         raise ConfigError(f"{brief(transport)} is not supported; use auto or grpc", "transport")
-    if not 0 < timeout_s <= _MAX_TIMEOUT_S:
-        raise ConfigError(f"must be above 0 and at most {_MAX_TIMEOUT_S}, not {timeout_s}", "timeout_s")
+    if not isinstance(timeout_s, (int, float)) or not 0 < timeout_s <= _MAX_TIMEOUT_S:
+        raise ConfigError(f"must be above 0 and at most {_MAX_TIMEOUT_S}, not {brief(timeout_s)}", "timeout_s")
     return Planner(target, config, fallback, timeout_s)
 
 

@@ -49,7 +49,9 @@ class Stream:
         try:
             response: pb.AttachResponse = next(self._call)
         except grpc.RpcError as error:
-            cause = f"no answer in {self._watchdog.timeout_s:g} s" if self._watchdog.fired else error.details()
+            cause = error.details()
+            if self._watchdog.fired:
+                cause = f"no answer in {self._watchdog.timeout_s:g} s; is `slotwise serve` running there?"
             raise UnavailableError(f"sidecar at {self._target}: {cause}") from None
         except StopIteration:
             raise UnavailableError(f"sidecar at {self._target}: it ended the stream") from None

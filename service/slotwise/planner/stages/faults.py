@@ -1,7 +1,7 @@
 """What the check stage can find, and how it is put to the worker."""
 
 from slotwise.planner.delta import RUNNING, Delta
-from slotwise.planner.errors import StepError
+from slotwise.planner.errors import StepError, brief
 
 # A kernel reports (fault, index of the request, KV group, value, bound).
 Finding = tuple[int, int, int, int, int]
@@ -61,7 +61,7 @@ _MESSAGES = {
     BLOCK_OUTSIDE: ("blocks", "block {value} of KV group {group} is outside the cache of {bound} blocks"),
     PAST_TABLE: ("block_ids", "position {value} is past the table of {bound} blocks in KV group {group}"),
     WRITES_NULL_BLOCK: ("block_ids", "position {value} would be written to null block {bound} in KV group {group}"),
-    SLOT_TAKEN: ("block_ids", "slot {value} of KV group {group} is also written by a token of request {other!r}"),
+    SLOT_TAKEN: ("block_ids", "slot {value} of KV group {group} is also written by a token of request {other}"),
 }
 
 
@@ -69,6 +69,6 @@ def step_error(delta: Delta, fault: int, index: int, group: int, value: int, bou
     field, problem = _MESSAGES[fault]
     if field == "blocks":
         field = "new_block_ids" if index < 0 or delta.columns.admission[index] == RUNNING else "block_ids"
-    other = delta.req_ids[bound] if fault == SLOT_TAKEN else None
+    other = brief(delta.req_ids[bound]) if fault == SLOT_TAKEN else None
     problem = problem.format(group=group, value=value, bound=bound, other=other)
     return StepError(problem, field, delta.req_ids[index] if index >= 0 else None)

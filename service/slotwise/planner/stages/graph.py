@@ -32,7 +32,7 @@ class Dispatcher:
         rounded = whole_decodes(sizes, query_len)
         if config.graph_rule == "v1" and "FULL" in config.graph_mode:
             sizes = rounded = rounded or at_most([query_len], max(sizes, default=0))
-        self.sizes = sizes
+        self._largest_size = max(sizes, default=0)
         self._has_decode_graphs = config.graph_mode in ("FULL_AND_PIECEWISE", "FULL_DECODE_ONLY")
         self._decode_sizes = at_most(rounded, config.max_num_seqs * query_len) if self._has_decode_graphs else ()
         self._general_sizes = () if config.graph_mode == "FULL_DECODE_ONLY" else sizes
@@ -73,8 +73,8 @@ class Dispatcher:
             return ()
         return (
             f"the fullest decode batch ({num_reqs} requests, {fullest.num_tokens} tokens) has no graph "
-            f"({fullest.reason}), so the busiest steps run eagerly: add {fullest.num_tokens} to capture_sizes "
-            "or lower max_num_seqs",
+            f"({fullest.reason}), so the busiest steps run eagerly: lower max_num_seqs, or add "
+            f"{fullest.num_tokens} to capture_sizes and raise any max_cudagraph_capture_size to match",
         )
 
     def _general(self, num_tokens: int, size: int, uniform_decode: bool) -> Shape:
@@ -82,9 +82,9 @@ class Dispatcher:
         return Shape(self._general_mode, num_tokens, size, num_reqs, uniform_decode, None)
 
     def _why_eager(self, num_tokens: int, uniform_decode: bool) -> Reason:
-        if not self.sizes:
+        if not self._config.capture_sizes:
             return "graphs_disabled"
-        if num_tokens > self.sizes[-1]:
+        if num_tokens > self._largest_size:
             return "above_max_capture_size"
         return "no_decode_graph" if uniform_decode else "not_uniform_decode"
 

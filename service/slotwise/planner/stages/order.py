@@ -46,11 +46,13 @@ def order_rows(
 
 @kernel
 def _seat(last_row_order: Int32s, rows: Int32s, admission: Int32s, listed_at: Int32s, seats: Int32s) -> None:
-    """vLLM's persistent batch: remove, add, condense."""
+    """Fill `seats` with vLLM's persistent batch, before any swap."""
     for row in range(len(listed_at)):
         listed_at[row] = _HOLE
     for index, row in enumerate(rows):
         listed_at[row] = index
+
+    # Remove. A request that keeps its seat is struck from `listed_at`, which leaves those that need one.
     num_unseated = len(rows)
     for seat, row in enumerate(last_row_order):
         index = listed_at[row]
@@ -60,6 +62,7 @@ def _seat(last_row_order: Int32s, rows: Int32s, admission: Int32s, listed_at: In
     for seat in range(len(last_row_order), len(rows)):
         seats[seat] = _HOLE
 
+    # Add, new ids first.
     hole = 0
     for is_new in (True, False):
         for index in range(len(rows) if num_unseated else 0):
@@ -69,6 +72,7 @@ def _seat(last_row_order: Int32s, rows: Int32s, admission: Int32s, listed_at: In
                 seats[hole] = index
                 num_unseated -= 1
 
+    # Condense.
     highest = len(last_row_order)
     for seat in range(hole, len(rows)):
         while seats[seat] == _HOLE:
