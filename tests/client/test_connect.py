@@ -1,5 +1,6 @@
 """Connecting, losing the sidecar, and resync."""
 
+import gc
 import signal
 import subprocess
 import sys
@@ -99,6 +100,24 @@ def test_misuse_is_explained(target):
         planner.plan({"requests": []})
     with pytest.raises(UnavailableError, match="closed"):
         planner.plan(step())
+
+
+def test_no_grpc_call_is_left_for_the_interpreters_exit_to_destroy(address):
+    """There its destructor can wait for ever on a lock that a frozen gRPC thread holds."""
+
+    def calls():
+        return {id(each) for each in gc.get_objects() if type(each).__name__ == "_MultiThreadedRendezvous"}
+
+    gc.collect()
+    before = calls()
+    with local_sidecar("--grpc", address) as sidecar:
+        closed, lost = (connect(address, config(), fallback=False) for _ in range(2))
+        assert len(calls() - before) == 2
+        closed.close()
+        sidecar.process.kill()
+    with pytest.raises(UnavailableError) as kept:
+        lost.plan(step())
+    assert (calls() - before, kept.value.__context__) == (set(), None)
 
 
 def python(code):

@@ -28,13 +28,9 @@ class Stream:
     """An attachment. After an UnavailableError it is of no further use."""
 
     def __init__(self, target: str, config: Config, timeout_s: float, wait_for_ready: bool) -> None:
-        self._target = target
-        self._outbox: queue.SimpleQueue[pb.AttachRequest | None] = queue.SimpleQueue()
-        channel = grpc.insecure_channel(target, _CHANNEL_OPTIONS)
-        self._call = PlannerServiceStub(channel).Attach(iter(self._outbox.get, None), wait_for_ready=wait_for_ready)
-        self._watchdog = _Watchdog(self._call, timeout_s)
-        # Also runs if the stream is dropped unclosed, which frees the worker's place in the sidecar.
-        self.close = weakref.finalize(self, _release, self._outbox, self._watchdog, channel)
+        self._call = _Call(target, timeout_s, wait_for_ready)
+        # Also runs at exit, or if the stream is dropped unclosed, which frees the worker's place in the sidecar.
+        self.close = weakref.finalize(self, self._call.close)
         try:
             opening = pb.Open(protocol_version=PROTOCOL_VERSION, config_json=config.model_dump_json())
             self.exchange(pb.AttachRequest(open=opening))
@@ -44,47 +40,61 @@ class Stream:
 
     def exchange(self, request: pb.AttachRequest) -> pb.AttachResponse:
         """Send a request and wait for its response. A refusal is raised as its typed error."""
-        self._watchdog.waiting_since = time.monotonic()
-        self._outbox.put(request)
-        try:
-            response: pb.AttachResponse = next(self._call)
-        except grpc.RpcError as error:
-            cause = error.details()
-            if self._watchdog.fired:
-                cause = f"no answer in {self._watchdog.timeout_s:g} s; is `slotwise serve` running there?"
-            raise UnavailableError(f"sidecar at {self._target}: {cause}") from None
-        except StopIteration:
-            raise UnavailableError(f"sidecar at {self._target}: it ended the stream") from None
-        finally:
-            self._watchdog.waiting_since = None
+        self._call.outbox.put(request)
+        response = self._call.receive()
         if response.HasField("refusal"):
             raise from_refusal(response.refusal)
         return response
 
 
-class _Watchdog:
-    """Cancels a call whose response is late. gRPC has deadlines for a whole stream only."""
+class _Call:
+    """The only holder of gRPC's call object, which must be gone before the interpreter exits.
 
-    def __init__(self, call: Any, timeout_s: float) -> None:
-        self.timeout_s = timeout_s
-        self.waiting_since: float | None = None
-        self.fired = False
-        self.stopped = threading.Event()
-        threading.Thread(target=self._watch, args=(call,), name="slotwise-watchdog", daemon=True).start()
+    Its destructor takes a lock that gRPC's daemon threads also take. At exit those threads are frozen where
+    they stand, so a call that is still referenced then, even by an exception, can hang the worker.
+    """
 
-    def _watch(self, call: Any) -> None:
-        # It is never woken by a step, so it costs a step nothing.
-        remaining = self.timeout_s
-        while not self.stopped.wait(remaining):
-            since = self.waiting_since
-            remaining = self.timeout_s if since is None else since + self.timeout_s - time.monotonic()
+    def __init__(self, target: str, timeout_s: float, wait_for_ready: bool) -> None:
+        self._target = target
+        self._timeout_s = timeout_s
+        self._waiting_since: float | None = None
+        self._timed_out = False
+        self._closed = threading.Event()
+        self.outbox: queue.SimpleQueue[pb.AttachRequest | None] = queue.SimpleQueue()
+        self._channel = grpc.insecure_channel(target, _CHANNEL_OPTIONS)
+        stub = PlannerServiceStub(self._channel)
+        self._responses: Any = stub.Attach(iter(self.outbox.get, None), wait_for_ready=wait_for_ready)
+        threading.Thread(target=self._watch, name="slotwise-watchdog", daemon=True).start()
+
+    def receive(self) -> pb.AttachResponse:
+        self._waiting_since = time.monotonic()
+        try:
+            response: pb.AttachResponse = next(self._responses)
+        except grpc.RpcError as error:
+            cause = error.details()
+            error.__traceback__ = None  # The error is the call object, and its traceback would keep it alive.
+        except StopIteration:
+            cause = "the stream has ended"
+        else:
+            return response
+        finally:
+            self._waiting_since = None
+        if self._timed_out:
+            cause = f"no answer in {self._timeout_s:g} s; is `slotwise serve` running there?"
+        raise UnavailableError(f"sidecar at {self._target}: {cause}")
+
+    def close(self) -> None:
+        self._closed.set()
+        self.outbox.put(None)
+        self._channel.close()
+        self._responses = iter(())
+
+    def _watch(self) -> None:
+        """End a call whose response is late: gRPC has deadlines for a whole stream only. No step wakes this."""
+        remaining = self._timeout_s
+        while not self._closed.wait(remaining):
+            since = self._waiting_since
+            remaining = self._timeout_s if since is None else since + self._timeout_s - time.monotonic()
             if remaining <= 0:
-                self.fired = True
-                call.cancel()
-                return
-
-
-def _release(outbox: "queue.SimpleQueue[pb.AttachRequest | None]", watchdog: _Watchdog, channel: grpc.Channel) -> None:
-    watchdog.stopped.set()
-    outbox.put(None)
-    channel.close()
+                self._timed_out = True
+                self.close()
