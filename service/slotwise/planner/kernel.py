@@ -1,7 +1,8 @@
 """How kernels are compiled.
 
 Kernels allocate nothing: callers pass outputs and scratch space in. That lets Numba drop its reference
-counting, which otherwise costs more than the loops do.
+counting, which otherwise costs more than the loops do. The loop over requests goes innermost, since a loop that
+runs once or twice, as one over KV groups does, spends most of its time starting.
 """
 
 import hashlib

@@ -31,6 +31,7 @@ class Scratch(NamedTuple):
     """Nothing here carries over from one step to the next."""
 
     status: UInt8s  # [max_tracked_requests]
+    sources: Int32s  # [num_kv_groups, max_num_seqs]
     runs: Int64s  # [most runs of slots in a step, 4]
     buckets: Int32s  # [8 * most runs]
     listed_at: Int32s  # [max_tracked_requests]
@@ -66,6 +67,7 @@ def scratch_for(config: Config) -> Scratch:
     max_runs = config.max_num_batched_tokens // smallest_block + 2 * config.max_num_seqs
     return Scratch(
         np.empty(config.max_tracked_requests, np.uint8),
+        np.empty((len(config.kv_groups), config.max_num_seqs), np.int32),
         np.empty((max_runs, 4), np.int64),
         np.empty(8 * max_runs, np.int32),
         np.empty(config.max_tracked_requests, np.int32),

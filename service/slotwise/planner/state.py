@@ -93,18 +93,23 @@ def update_state(step: Columns, order: Int32s, state: StateArrays) -> None:
     for row in range(len(state.num_draft_tokens)):
         state.num_draft_tokens[row] = 0
     state.num_rows[0] = len(order)
-    source = 0
     for index, row in enumerate(step.rows):
         state.row_order[index] = step.rows[order[index]]
         state.num_draft_tokens[row] = step.num_draft_tokens[index]
-        for group in range(step.num_new_blocks.shape[1]):
-            count, runs_on = step.num_new_blocks[index, group], step.admission[index] == RUNNING
-            if count or not runs_on:
-                kept = state.num_blocks[group, row] if runs_on else 0
-                for added in range(count):
-                    state.block_ids[group, row, kept + added] = step.new_block_ids[source + added]
-                state.tracked[row], state.num_blocks[group, row] = True, kept + count
-                source += count
+        if step.admission[index] != RUNNING:
+            state.tracked[row] = True
+            for group in range(len(state.num_blocks)):
+                state.num_blocks[group, row] = 0
+
+    source = 0
+    for entry, count in enumerate(step.num_new_blocks.flat):
+        if count:
+            index, group = divmod(entry, len(state.num_blocks))
+            row = step.rows[index]
+            for added in range(count):
+                state.block_ids[group, row, state.num_blocks[group, row] + added] = step.new_block_ids[source + added]
+            state.num_blocks[group, row] += count
+            source += count
 
 
 @entry_point

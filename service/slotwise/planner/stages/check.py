@@ -23,7 +23,7 @@ def check(step: Columns, settings: Settings, state: StateArrays, scratch: Scratc
     if finding[0] == SOUND:
         finding = _check_counts(step, settings, state.num_draft_tokens)
     if finding[0] == SOUND:
-        finding = _check_new_blocks(step, settings.num_blocks, settings.table_widths, state.num_blocks)
+        finding = _check_new_blocks(step, settings, state.num_blocks, scratch.sources)
     for group in range(len(settings.block_sizes)):
         if finding[0] == SOUND and settings.block_sizes[group]:
             finding = _check_writes(step, settings, state, scratch, group)
@@ -89,22 +89,23 @@ def _check_counts(step: Columns, settings: Settings, last_num_draft_tokens: Int3
 
 
 @kernel
-def _check_new_blocks(step: Columns, cache_blocks: int, table_widths: Int32s, num_blocks: Int32s) -> Finding:
+def _check_new_blocks(step: Columns, settings: Settings, num_blocks: Int32s, sources: Int32s) -> Finding:
+    """Also notes in `sources` where each request's new blocks start."""
     start = 0
-    for index, row in enumerate(step.rows):
-        for group in range(len(table_widths)):
-            count = step.num_new_blocks[index, group]
-            if count == 0:
-                continue
-            if not 0 <= count <= len(step.new_block_ids) - start:
-                return faults.BAD_BLOCK_COUNT, index, group, 0, len(step.new_block_ids)
-            length = count + (num_blocks[group, row] if step.admission[index] == RUNNING else 0)
-            if length > table_widths[group]:
-                return faults.TABLE_TOO_LONG, index, group, length, table_widths[group]
-            for source in range(start, start + count):
-                if not 0 <= step.new_block_ids[source] < cache_blocks:
-                    return faults.BLOCK_OUTSIDE, index, group, step.new_block_ids[source], cache_blocks
-            start += count
+    for entry, count in enumerate(step.num_new_blocks.flat):
+        if count == 0:
+            continue
+        index, group = divmod(entry, len(num_blocks))
+        if not 0 <= count <= len(step.new_block_ids) - start:
+            return faults.BAD_BLOCK_COUNT, index, group, 0, len(step.new_block_ids)
+        length = count + (num_blocks[group, step.rows[index]] if step.admission[index] == RUNNING else 0)
+        if length > settings.table_widths[group]:
+            return faults.TABLE_TOO_LONG, index, group, length, settings.table_widths[group]
+        for source in range(start, start + count):
+            if not 0 <= step.new_block_ids[source] < settings.num_blocks:
+                return faults.BLOCK_OUTSIDE, index, group, step.new_block_ids[source], settings.num_blocks
+        sources[group, index] = start
+        start += count
     if start != len(step.new_block_ids):
         return faults.BAD_BLOCK_COUNT, -1, 0, 0, len(step.new_block_ids)
     return _NOTHING
@@ -115,12 +116,8 @@ def _check_writes(step: Columns, settings: Settings, state: StateArrays, scratch
     """Every token needs a slot of its own, in the table as it will be after this step."""
     block_size, null_block, runs = settings.block_sizes[group], settings.null_block, scratch.runs
     num_blocks, block_ids = state.num_blocks[group], state.block_ids[group]
-    num_runs = next_source = 0
+    num_runs = 0
     for index, row in enumerate(step.rows):
-        source = next_source
-        for each in range(step.num_new_blocks.shape[1]):
-            source += step.num_new_blocks[index, each] if each < group else 0
-            next_source += step.num_new_blocks[index, each]
         kept = num_blocks[row] if step.admission[index] == RUNNING else 0
         length = kept + step.num_new_blocks[index, group]
         position = step.num_computed_tokens[index] - max(step.num_rejected_tokens[index], 0)
@@ -130,7 +127,10 @@ def _check_writes(step: Columns, settings: Settings, state: StateArrays, scratch
 
         column = position // block_size
         while position < end:
-            block = block_ids[row, column] if column < kept else step.new_block_ids[source + column - kept]
+            if column < kept:
+                block = block_ids[row, column]
+            else:
+                block = step.new_block_ids[scratch.sources[group, index] + column - kept]
             if block == null_block:
                 return faults.WRITES_NULL_BLOCK, index, group, position, null_block
             run_end = min(end, (column + 1) * block_size)

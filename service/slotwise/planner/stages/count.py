@@ -14,14 +14,13 @@ ByPhase = tuple[int, int, int]
 def count_real(settings: Settings, batch: FlatArrays) -> tuple[ByPhase, ByPhase]:
     """Tokens, and the KV blocks that attention reads."""
     tokens = blocks = (0, 0, 0)
+    starts = batch.query_start_loc
     for row, phase in enumerate(batch.phases):
-        scheduled, seq_len = batch.query_start_loc[row + 1] - batch.query_start_loc[row], batch.seq_lens[row]
-        tokens = _add(tokens, phase, scheduled)
-        for group in range(len(settings.block_sizes)):
-            block_size, window = settings.block_sizes[group], settings.sliding_windows[group]
-            if block_size:
-                first = first_visible_column(seq_len - scheduled, window, block_size)
-                blocks = _add(blocks, phase, (seq_len - 1) // block_size - first + 1)
+        tokens = _add(tokens, phase, starts[row + 1] - starts[row])
+    for block_size, window in zip(settings.block_sizes, settings.sliding_windows):  # noqa: B905 - Numba has no strict.
+        for row in range(len(batch.phases) if block_size else 0):
+            first = first_visible_column(batch.seq_lens[row] - (starts[row + 1] - starts[row]), window, block_size)
+            blocks = _add(blocks, batch.phases[row], (batch.seq_lens[row] - 1) // block_size - first + 1)
     return tokens, blocks
 
 

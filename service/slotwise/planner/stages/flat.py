@@ -104,14 +104,12 @@ def _fill_slots(block_ids: Int32s, block_size: int, out: FlatArrays, slots: Int6
     """slot = table[position // block_size] * block_size + position % block_size, with one division per row."""
     token = 0
     for row in range(len(out.idx_mapping) if block_size else 0):
-        fixed_row, end = out.idx_mapping[row], out.seq_lens[row]
-        position = out.positions[token]
-        column = position // block_size
-        while position < end:
-            first_slot = (block_ids[fixed_row, column] - column) * block_size + position
-            count = min(end, (column + 1) * block_size) - position
-            for offset in range(count):
-                slots[np.uint32(token + offset)] = first_slot + offset
-            token, position, column = token + count, position + count, column + 1
+        fixed_row, end = out.idx_mapping[row], out.query_start_loc[row + 1]
+        column, offset = divmod(out.positions[token], block_size)
+        while token < end:
+            slots[token] = block_ids[fixed_row, column] * block_size + offset
+            token, offset = token + 1, offset + 1
+            if offset == block_size:
+                column, offset = column + 1, 0
     for pad in range(token, len(slots)):
         slots[pad] = PAD_SLOT
