@@ -102,6 +102,7 @@ def update_state(step: Columns, order: Int32s, state: StateArrays) -> None:
                 state.num_blocks[group, row] = 0
 
     source = 0
+    count: Any
     for entry, count in enumerate(step.num_new_blocks.flat):
         if count:
             index, group = divmod(entry, len(state.num_blocks))

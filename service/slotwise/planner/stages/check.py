@@ -1,5 +1,7 @@
 """Check a step against the config and the state, changing neither. Later kernels index with what passes here."""
 
+from typing import Any
+
 from slotwise.planner.arrays import ABSENT, Bools, Int32s, Int64s, UInt8s
 from slotwise.planner.delta import NEW, RESUMED, RUNNING, Columns
 from slotwise.planner.kernel import kernel
@@ -92,6 +94,7 @@ def _check_counts(step: Columns, settings: Settings, last_num_draft_tokens: Int3
 def _check_new_blocks(step: Columns, settings: Settings, num_blocks: Int32s, sources: Int32s) -> Finding:
     """Also notes in `sources` where each request's new blocks start."""
     start = 0
+    count: Any
     for entry, count in enumerate(step.num_new_blocks.flat):
         if count == 0:
             continue
