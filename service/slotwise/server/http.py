@@ -49,6 +49,7 @@ def make_app(service: Service) -> FastAPI:
     @app.post("/v1/plan")
     async def plan(request: Request) -> Response:
         """Plan one step with no history. The body is a step in the JSON form, plus `config`."""
+        service.require_ready()
         try:
             body = await _read_body(request)
             return await run_in_threadpool(lambda: JSONResponse(service.plan_once(parse_json(body, "body")).to_dict()))

@@ -2,8 +2,9 @@
 
 import logging
 import os
+import queue
 import signal
-import threading
+from collections.abc import Callable
 from contextlib import ExitStack
 
 from slotwise.planner.stateless import compile_kernels
@@ -19,15 +20,9 @@ logger = logging.getLogger(__name__)
 def serve(grpc_address: str, http_address: str, verify: bool, max_workers: int) -> None:
     configure_logging()
     service = Service(max_workers, LiveVerifier() if verify else None)
-    stopping = threading.Event()
-
-    def stop(signal_number: int, _: object) -> None:
-        if not service.ready and not stopping.is_set():  # A compile cannot be interrupted, and nothing needs draining.
-            os._exit(128 + signal_number)
-        stopping.set()
-
-    for signal_number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(signal_number, stop)
+    signals: queue.SimpleQueue[int] = queue.SimpleQueue()  # Unlike an Event, safe to use in a signal handler.
+    # A compile cannot be interrupted, and until it ends there is nothing to drain.
+    _on_stop_signal(lambda number: os._exit(128 + number))
     http = HttpServer(http_address, service)
     rpc = RpcServer(grpc_address, service)
     with ExitStack() as running:
@@ -37,10 +32,16 @@ def serve(grpc_address: str, http_address: str, verify: bool, max_workers: int) 
                 running.callback(part.stop)
         logger.info("loading kernels; the first start compiles them")
         compile_kernels()
-        service.ready = True
+        _on_stop_signal(signals.put)
         rpc.start()
         running.callback(rpc.stop)
+        service.ready = True
         # Scripts read this line for the ports that were picked.
         print(f"slotwise ready grpc={rpc.address} http=http://{http.address}", flush=True)
-        stopping.wait()
+        signals.get()
         service.ready = False
+
+
+def _on_stop_signal(handle: Callable[[int], None]) -> None:
+    for each in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(each, lambda number, _: handle(number))

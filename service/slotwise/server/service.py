@@ -37,7 +37,6 @@ class Service:
 
     def plan_once(self, body: object) -> Plan:
         """Plan a step in its JSON form that also carries `config`."""
-        self.require_ready()
         started = time.perf_counter()
         if not isinstance(body, dict):
             raise StepError(f"must be an object with config and requests, not {brief(body)}", "body")
@@ -49,7 +48,6 @@ class Service:
     @contextmanager
     def place(self) -> Iterator[None]:
         """A stream holds a thread from its start, so it takes a worker's place even before it sends its config."""
-        self.require_ready()
         if not self._places.acquire(blocking=False):
             raise UnavailableError(f"full: {self.max_workers} workers are attached; raise --max-workers")
         try:
