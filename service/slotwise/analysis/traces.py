@@ -68,9 +68,9 @@ def read_azure(lines: list[Line]) -> list[TraceRequest]:
     return _by_arrival(requests)
 
 
-def builtin_trace(num_requests: int = 600, seed: int = 0) -> list[TraceRequest]:
+def builtin_trace(num_requests: int = 600) -> list[TraceRequest]:
     """Chat-like traffic in bursts, where half of the requests start with one of four long system prompts."""
-    rng = random.Random(seed)
+    rng = random.Random(0)
     requests, clock = [], 0.0
     for index in range(num_requests):
         clock += rng.expovariate(30 if index % 300 < 150 else 4)

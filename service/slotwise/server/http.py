@@ -12,6 +12,7 @@ from prometheus_client.exposition import choose_encoder
 from starlette.requests import ClientDisconnect
 
 from slotwise.planner.errors import ConfigError, SlotwiseError, UnavailableError, WireError
+from slotwise.server.address import split_host_port
 from slotwise.server.service import Service
 from slotwise.server.statuses import BodyTooLargeError, http_response
 from slotwise.wire.plain import parse_json
@@ -80,12 +81,13 @@ class HttpServer:
     """Runs in a thread of its own, so that it answers while kernels compile."""
 
     def __init__(self, address: str, service: Service) -> None:
-        host, _, port = address.rpartition(":")
-        if not (host and port.isdecimal() and int(port) < 2**16):
+        tcp = split_host_port(address)
+        if not tcp:
             raise ConfigError(f"{address!r} is not host:port", "--http")
+        host, port = tcp
         family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
         try:
-            listener = socket.create_server((host.strip("[]"), int(port)), family=family)
+            listener = socket.create_server((host.strip("[]"), port), family=family)
         except OSError as error:
             raise UnavailableError(f"cannot listen on {address}: {error.strerror}") from None
         # Accepted sockets inherit this. Without it, each reply on a kept-alive connection waits for a delayed ACK.

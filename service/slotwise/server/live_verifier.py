@@ -11,13 +11,14 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from prometheus_client.core import CounterMetricFamily, Metric
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from slotwise.planner.config import Config
 from slotwise.planner.delta import Snapshot
 from slotwise.planner.verifier import Verifier
 from slotwise.server.logs import configure_logging
+from slotwise.server.metrics import counter
 from slotwise.wire.packed import unpack_plan, unpack_step
 from slotwise.wire.unresolved import step_to_dict, tables_by_id
 
@@ -69,13 +70,8 @@ class LiveVerifier(Collector):
             self._num_skipped += 1
 
     def collect(self) -> Iterator[Metric]:
-        family = CounterMetricFamily(
-            "slotwise_verified_steps", "Live steps, by the verifier's result.", labels=["result"]
-        )
-        family.add_metric(["passed"], self._results[_PASSED])
-        family.add_metric(["failed"], self._results[_FAILED])
-        family.add_metric(["skipped"], self._num_skipped)
-        yield family
+        totals = {"passed": self._results[_PASSED], "failed": self._results[_FAILED], "skipped": self._num_skipped}
+        yield counter("verified_steps", "Live steps, by the verifier's result.", "result", totals)
 
 
 class VerifierFeed:

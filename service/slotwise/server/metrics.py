@@ -65,12 +65,12 @@ class Metrics(Collector):
         with self._lock:
             tally, planning = copy.deepcopy((self._tally, self._planning))
         none_by_phase = dict.fromkeys(PHASES, 0)  # The flat layout pads no blocks and has no buckets to miss.
-        yield _counter("steps", "Steps that ran requests.", "composition", tally.steps)
-        yield _counter("tokens", "Real tokens.", "phase", tally.tokens)
-        yield _counter("padding_tokens", "Padding tokens.", "cause", tally.padding_tokens)
-        yield _counter("kv_blocks", "KV blocks that attention reads.", "phase", tally.kv_blocks)
-        yield _counter("padding_kv_blocks", "Padding in lists of KV blocks.", "phase", none_by_phase)
-        yield _counter("bucket_misses", "Batches that no warmed bucket covers.", "phase", none_by_phase)
+        yield counter("steps", "Steps that ran requests.", "composition", tally.steps)
+        yield counter("tokens", "Real tokens.", "phase", tally.tokens)
+        yield counter("padding_tokens", "Padding tokens.", "cause", tally.padding_tokens)
+        yield counter("kv_blocks", "KV blocks that attention reads.", "phase", tally.kv_blocks)
+        yield counter("padding_kv_blocks", "Padding in lists of KV blocks.", "phase", none_by_phase)
+        yield counter("bucket_misses", "Batches that no warmed bucket covers.", "phase", none_by_phase)
         passes = CounterMetricFamily("slotwise_forward_passes", "Batches.", labels=["graph_mode", "reason"])
         for (graph_mode, reason), count in tally.forward_passes.items():
             passes.add_metric([graph_mode, reason or "none"], count)
@@ -97,7 +97,7 @@ class Metrics(Collector):
         return self._engines[config.engine_id].is_first(config.rank, number)
 
 
-def _counter(name: str, description: str, label: str, totals: Mapping[str, int]) -> Metric:
+def counter(name: str, description: str, label: str, totals: Mapping[str, int]) -> Metric:
     family = CounterMetricFamily(f"slotwise_{name}", description, labels=[label])
     for value, total in totals.items():
         family.add_metric([value], total)

@@ -10,6 +10,7 @@ from grpc_reflection.v1alpha import reflection
 
 from slotwise.planner.config import Config
 from slotwise.planner.errors import ConfigError, InputError, SlotwiseError, UnavailableError, WireError
+from slotwise.server.address import split_host_port
 from slotwise.server.attachment import Attachment
 from slotwise.server.service import Service
 from slotwise.server.statuses import grpc_status
@@ -46,8 +47,8 @@ class RpcServer:
 
     def _bind(self, address: str) -> str:
         is_unix = address.startswith(("unix:", "unix-abstract:"))
-        host, _, port = address.rpartition(":")
-        if not is_unix and not (host and port.isdecimal() and int(port) < 2**16):
+        tcp = None if is_unix else split_host_port(address)
+        if not is_unix and not tcp:
             raise ConfigError(f"{address!r} is neither unix:///path nor host:port", "--grpc")
         if address.startswith("unix:") and _is_listening(address.removeprefix("unix:").removeprefix("//")):
             raise UnavailableError(f"cannot listen on {address}: another process is listening there")
@@ -56,7 +57,7 @@ class RpcServer:
         except RuntimeError:
             cause = "is its folder missing, or the path too long?" if is_unix else "is the port in use?"
             raise UnavailableError(f"cannot listen on {address}: {cause}") from None
-        return address if is_unix else f"{host}:{bound_port}"
+        return f"{tcp[0]}:{bound_port}" if tcp else address
 
 
 def _is_listening(path: str) -> bool:
