@@ -28,7 +28,7 @@ class PlanRequest(_message.Message):
     def __init__(self, config: _Optional[_Union[Config, _Mapping]] = ..., requests: _Optional[_Iterable[_Union[Request, _Mapping]]] = ..., agreed: _Optional[_Union[Agreed, _Mapping]] = ...) -> None: ...
 
 class Config(_message.Message):
-    __slots__ = ("profile", "model", "engine_id", "rank", "num_blocks", "null_block", "kv_groups", "slot_dtype", "max_num_seqs", "max_num_batched_tokens", "max_model_len", "max_tracked_requests", "num_spec_tokens", "async_spec", "order", "decode_threshold", "graph_rule", "graph_mode", "max_cudagraph_capture_size", "performance_mode", "capture_sizes")
+    __slots__ = ("profile", "model", "engine_id", "rank", "num_blocks", "null_block", "kv_groups", "slot_dtype", "max_num_seqs", "max_num_batched_tokens", "max_model_len", "max_tracked_requests", "num_spec_tokens", "async_spec", "order", "decode_threshold", "graph_rule", "graph_mode", "max_cudagraph_capture_size", "performance_mode", "capture_sizes", "layout", "max_prefill_batch_size", "merged_prefill", "contiguous_pa", "always_one_logit", "graph_bypass", "prefill_grouping", "launch_cost", "attention_parity_tokens", "prefill_memory_budget", "attention", "bucketing", "prompt_buckets", "decode_buckets", "bucket_file")
     PROFILE_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     ENGINE_ID_FIELD_NUMBER: _ClassVar[int]
@@ -50,6 +50,21 @@ class Config(_message.Message):
     MAX_CUDAGRAPH_CAPTURE_SIZE_FIELD_NUMBER: _ClassVar[int]
     PERFORMANCE_MODE_FIELD_NUMBER: _ClassVar[int]
     CAPTURE_SIZES_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    MAX_PREFILL_BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
+    MERGED_PREFILL_FIELD_NUMBER: _ClassVar[int]
+    CONTIGUOUS_PA_FIELD_NUMBER: _ClassVar[int]
+    ALWAYS_ONE_LOGIT_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_BYPASS_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_GROUPING_FIELD_NUMBER: _ClassVar[int]
+    LAUNCH_COST_FIELD_NUMBER: _ClassVar[int]
+    ATTENTION_PARITY_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_MEMORY_BUDGET_FIELD_NUMBER: _ClassVar[int]
+    ATTENTION_FIELD_NUMBER: _ClassVar[int]
+    BUCKETING_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_BUCKETS_FIELD_NUMBER: _ClassVar[int]
+    DECODE_BUCKETS_FIELD_NUMBER: _ClassVar[int]
+    BUCKET_FILE_FIELD_NUMBER: _ClassVar[int]
     profile: str
     model: str
     engine_id: str
@@ -71,7 +86,80 @@ class Config(_message.Message):
     max_cudagraph_capture_size: int
     performance_mode: str
     capture_sizes: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, profile: _Optional[str] = ..., model: _Optional[str] = ..., engine_id: _Optional[str] = ..., rank: _Optional[int] = ..., num_blocks: _Optional[int] = ..., null_block: _Optional[int] = ..., kv_groups: _Optional[_Iterable[_Union[KvGroup, _Mapping]]] = ..., slot_dtype: _Optional[str] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_tracked_requests: _Optional[int] = ..., num_spec_tokens: _Optional[int] = ..., async_spec: bool = ..., order: _Optional[str] = ..., decode_threshold: _Optional[int] = ..., graph_rule: _Optional[str] = ..., graph_mode: _Optional[str] = ..., max_cudagraph_capture_size: _Optional[int] = ..., performance_mode: _Optional[str] = ..., capture_sizes: _Optional[_Iterable[int]] = ...) -> None: ...
+    layout: str
+    max_prefill_batch_size: int
+    merged_prefill: bool
+    contiguous_pa: bool
+    always_one_logit: bool
+    graph_bypass: str
+    prefill_grouping: str
+    launch_cost: int
+    attention_parity_tokens: int
+    prefill_memory_budget: int
+    attention: AttentionDims
+    bucketing: Bucketing
+    prompt_buckets: _containers.RepeatedCompositeFieldContainer[Bucket]
+    decode_buckets: _containers.RepeatedCompositeFieldContainer[Bucket]
+    bucket_file: str
+    def __init__(self, profile: _Optional[str] = ..., model: _Optional[str] = ..., engine_id: _Optional[str] = ..., rank: _Optional[int] = ..., num_blocks: _Optional[int] = ..., null_block: _Optional[int] = ..., kv_groups: _Optional[_Iterable[_Union[KvGroup, _Mapping]]] = ..., slot_dtype: _Optional[str] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_tracked_requests: _Optional[int] = ..., num_spec_tokens: _Optional[int] = ..., async_spec: bool = ..., order: _Optional[str] = ..., decode_threshold: _Optional[int] = ..., graph_rule: _Optional[str] = ..., graph_mode: _Optional[str] = ..., max_cudagraph_capture_size: _Optional[int] = ..., performance_mode: _Optional[str] = ..., capture_sizes: _Optional[_Iterable[int]] = ..., layout: _Optional[str] = ..., max_prefill_batch_size: _Optional[int] = ..., merged_prefill: bool = ..., contiguous_pa: bool = ..., always_one_logit: bool = ..., graph_bypass: _Optional[str] = ..., prefill_grouping: _Optional[str] = ..., launch_cost: _Optional[int] = ..., attention_parity_tokens: _Optional[int] = ..., prefill_memory_budget: _Optional[int] = ..., attention: _Optional[_Union[AttentionDims, _Mapping]] = ..., bucketing: _Optional[_Union[Bucketing, _Mapping]] = ..., prompt_buckets: _Optional[_Iterable[_Union[Bucket, _Mapping]]] = ..., decode_buckets: _Optional[_Iterable[_Union[Bucket, _Mapping]]] = ..., bucket_file: _Optional[str] = ...) -> None: ...
+
+class AttentionDims(_message.Message):
+    __slots__ = ("num_kv_heads", "head_size", "dtype_bytes", "fused", "num_heads")
+    NUM_KV_HEADS_FIELD_NUMBER: _ClassVar[int]
+    HEAD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FUSED_FIELD_NUMBER: _ClassVar[int]
+    NUM_HEADS_FIELD_NUMBER: _ClassVar[int]
+    num_kv_heads: int
+    head_size: int
+    dtype_bytes: int
+    fused: bool
+    num_heads: int
+    def __init__(self, num_kv_heads: _Optional[int] = ..., head_size: _Optional[int] = ..., dtype_bytes: _Optional[int] = ..., fused: bool = ..., num_heads: _Optional[int] = ...) -> None: ...
+
+class Bucketing(_message.Message):
+    __slots__ = ("strategy", "prompt_bs", "prompt_query", "prompt_ctx", "decode_bs", "decode_block", "lin_includes_max", "skip_decode_block_clamp", "slice_size", "slice_threshold")
+    STRATEGY_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_BS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_QUERY_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_CTX_FIELD_NUMBER: _ClassVar[int]
+    DECODE_BS_FIELD_NUMBER: _ClassVar[int]
+    DECODE_BLOCK_FIELD_NUMBER: _ClassVar[int]
+    LIN_INCLUDES_MAX_FIELD_NUMBER: _ClassVar[int]
+    SKIP_DECODE_BLOCK_CLAMP_FIELD_NUMBER: _ClassVar[int]
+    SLICE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    SLICE_THRESHOLD_FIELD_NUMBER: _ClassVar[int]
+    strategy: str
+    prompt_bs: Axis
+    prompt_query: Axis
+    prompt_ctx: Axis
+    decode_bs: Axis
+    decode_block: Axis
+    lin_includes_max: bool
+    skip_decode_block_clamp: bool
+    slice_size: int
+    slice_threshold: int
+    def __init__(self, strategy: _Optional[str] = ..., prompt_bs: _Optional[_Union[Axis, _Mapping]] = ..., prompt_query: _Optional[_Union[Axis, _Mapping]] = ..., prompt_ctx: _Optional[_Union[Axis, _Mapping]] = ..., decode_bs: _Optional[_Union[Axis, _Mapping]] = ..., decode_block: _Optional[_Union[Axis, _Mapping]] = ..., lin_includes_max: bool = ..., skip_decode_block_clamp: bool = ..., slice_size: _Optional[int] = ..., slice_threshold: _Optional[int] = ...) -> None: ...
+
+class Axis(_message.Message):
+    __slots__ = ("min", "step", "max", "pad_max", "pad_percent")
+    MIN_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    MAX_FIELD_NUMBER: _ClassVar[int]
+    PAD_MAX_FIELD_NUMBER: _ClassVar[int]
+    PAD_PERCENT_FIELD_NUMBER: _ClassVar[int]
+    min: int
+    step: int
+    max: int
+    pad_max: int
+    pad_percent: int
+    def __init__(self, min: _Optional[int] = ..., step: _Optional[int] = ..., max: _Optional[int] = ..., pad_max: _Optional[int] = ..., pad_percent: _Optional[int] = ...) -> None: ...
+
+class Bucket(_message.Message):
+    __slots__ = ("shape",)
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class KvGroup(_message.Message):
     __slots__ = ("block_size", "kernel_block_size", "sliding_window", "recurrent", "num_speculative_blocks")
@@ -142,7 +230,14 @@ class Swap(_message.Message):
     def __init__(self, rows: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Batch(_message.Message):
-    __slots__ = ("req_ids", "graph_mode", "reason", "num_reqs", "num_reqs_after_padding", "num_tokens", "num_tokens_after_padding", "step_indices", "idx_mapping", "phases", "positions", "token_indices", "slot_mapping", "query_start_loc", "seq_lens", "logits_indices", "target_logits_indices", "bonus_logits_indices", "discard_mask")
+    __slots__ = ("req_ids", "graph_mode", "reason", "num_reqs", "num_reqs_after_padding", "num_tokens", "num_tokens_after_padding", "step_indices", "idx_mapping", "phases", "positions", "token_indices", "slot_mapping", "query_start_loc", "seq_lens", "logits_indices", "target_logits_indices", "bonus_logits_indices", "discard_mask", "phase", "shape", "token_groups", "query_lens", "context_lens", "block_list", "block_groups", "block_usage", "contiguous", "bucket_miss", "attention_bytes", "over_budget")
+    class AttentionBytesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     REQ_IDS_FIELD_NUMBER: _ClassVar[int]
     GRAPH_MODE_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
@@ -162,6 +257,18 @@ class Batch(_message.Message):
     TARGET_LOGITS_INDICES_FIELD_NUMBER: _ClassVar[int]
     BONUS_LOGITS_INDICES_FIELD_NUMBER: _ClassVar[int]
     DISCARD_MASK_FIELD_NUMBER: _ClassVar[int]
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_GROUPS_FIELD_NUMBER: _ClassVar[int]
+    QUERY_LENS_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_LENS_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_LIST_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_GROUPS_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_USAGE_FIELD_NUMBER: _ClassVar[int]
+    CONTIGUOUS_FIELD_NUMBER: _ClassVar[int]
+    BUCKET_MISS_FIELD_NUMBER: _ClassVar[int]
+    ATTENTION_BYTES_FIELD_NUMBER: _ClassVar[int]
+    OVER_BUDGET_FIELD_NUMBER: _ClassVar[int]
     req_ids: _containers.RepeatedScalarFieldContainer[str]
     graph_mode: str
     reason: str
@@ -181,7 +288,19 @@ class Batch(_message.Message):
     target_logits_indices: _containers.RepeatedScalarFieldContainer[int]
     bonus_logits_indices: _containers.RepeatedScalarFieldContainer[int]
     discard_mask: _containers.RepeatedScalarFieldContainer[bool]
-    def __init__(self, req_ids: _Optional[_Iterable[str]] = ..., graph_mode: _Optional[str] = ..., reason: _Optional[str] = ..., num_reqs: _Optional[int] = ..., num_reqs_after_padding: _Optional[int] = ..., num_tokens: _Optional[int] = ..., num_tokens_after_padding: _Optional[int] = ..., step_indices: _Optional[_Iterable[int]] = ..., idx_mapping: _Optional[_Iterable[int]] = ..., phases: _Optional[_Iterable[str]] = ..., positions: _Optional[_Iterable[int]] = ..., token_indices: _Optional[_Iterable[int]] = ..., slot_mapping: _Optional[_Iterable[_Union[SlotMapping, _Mapping]]] = ..., query_start_loc: _Optional[_Iterable[int]] = ..., seq_lens: _Optional[_Iterable[int]] = ..., logits_indices: _Optional[_Iterable[int]] = ..., target_logits_indices: _Optional[_Iterable[int]] = ..., bonus_logits_indices: _Optional[_Iterable[int]] = ..., discard_mask: _Optional[_Iterable[bool]] = ...) -> None: ...
+    phase: str
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    token_groups: _containers.RepeatedScalarFieldContainer[int]
+    query_lens: _containers.RepeatedScalarFieldContainer[int]
+    context_lens: _containers.RepeatedScalarFieldContainer[int]
+    block_list: _containers.RepeatedScalarFieldContainer[int]
+    block_groups: _containers.RepeatedScalarFieldContainer[int]
+    block_usage: _containers.RepeatedScalarFieldContainer[int]
+    contiguous: bool
+    bucket_miss: str
+    attention_bytes: _containers.ScalarMap[str, int]
+    over_budget: bool
+    def __init__(self, req_ids: _Optional[_Iterable[str]] = ..., graph_mode: _Optional[str] = ..., reason: _Optional[str] = ..., num_reqs: _Optional[int] = ..., num_reqs_after_padding: _Optional[int] = ..., num_tokens: _Optional[int] = ..., num_tokens_after_padding: _Optional[int] = ..., step_indices: _Optional[_Iterable[int]] = ..., idx_mapping: _Optional[_Iterable[int]] = ..., phases: _Optional[_Iterable[str]] = ..., positions: _Optional[_Iterable[int]] = ..., token_indices: _Optional[_Iterable[int]] = ..., slot_mapping: _Optional[_Iterable[_Union[SlotMapping, _Mapping]]] = ..., query_start_loc: _Optional[_Iterable[int]] = ..., seq_lens: _Optional[_Iterable[int]] = ..., logits_indices: _Optional[_Iterable[int]] = ..., target_logits_indices: _Optional[_Iterable[int]] = ..., bonus_logits_indices: _Optional[_Iterable[int]] = ..., discard_mask: _Optional[_Iterable[bool]] = ..., phase: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., token_groups: _Optional[_Iterable[int]] = ..., query_lens: _Optional[_Iterable[int]] = ..., context_lens: _Optional[_Iterable[int]] = ..., block_list: _Optional[_Iterable[int]] = ..., block_groups: _Optional[_Iterable[int]] = ..., block_usage: _Optional[_Iterable[int]] = ..., contiguous: bool = ..., bucket_miss: _Optional[str] = ..., attention_bytes: _Optional[_Mapping[str, int]] = ..., over_budget: bool = ...) -> None: ...
 
 class SlotMapping(_message.Message):
     __slots__ = ("slots",)
@@ -190,7 +309,7 @@ class SlotMapping(_message.Message):
     def __init__(self, slots: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Counts(_message.Message):
-    __slots__ = ("tokens", "kv_blocks", "padding_tokens")
+    __slots__ = ("tokens", "kv_blocks", "padding_tokens", "padding_kv_blocks")
     class TokensEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -212,13 +331,22 @@ class Counts(_message.Message):
         key: str
         value: int
         def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class PaddingKvBlocksEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     KV_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     PADDING_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PADDING_KV_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.ScalarMap[str, int]
     kv_blocks: _containers.ScalarMap[str, int]
     padding_tokens: _containers.ScalarMap[str, int]
-    def __init__(self, tokens: _Optional[_Mapping[str, int]] = ..., kv_blocks: _Optional[_Mapping[str, int]] = ..., padding_tokens: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    padding_kv_blocks: _containers.ScalarMap[str, int]
+    def __init__(self, tokens: _Optional[_Mapping[str, int]] = ..., kv_blocks: _Optional[_Mapping[str, int]] = ..., padding_tokens: _Optional[_Mapping[str, int]] = ..., padding_kv_blocks: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class AttachRequest(_message.Message):
     __slots__ = ("open", "step", "snapshot")

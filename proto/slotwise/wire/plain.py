@@ -27,6 +27,11 @@ def request_to_dict(request: pb.PlanRequest) -> dict[str, Any]:
     body = MessageToDict(request, preserving_proto_field_name=True)
     if request.config.null_block == -1:
         body["config"]["null_block"] = None
+    for name in ("prompt_buckets", "decode_buckets"):
+        if buckets := getattr(request.config, name):
+            body["config"][name] = [list(bucket.shape) for bucket in buckets]
+    if request.config.HasField("prefill_memory_budget"):  # MessageToDict makes a string of a 64-bit number.
+        body["config"]["prefill_memory_budget"] = request.config.prefill_memory_budget
     for each in body.get("requests", ()):
         each.setdefault("id", "")
         each["block_ids"] = [group.get("ids", []) for group in each.get("block_ids", ())]

@@ -5,8 +5,9 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from slotwise.analysis.files import Line, json_objects
-from slotwise.planner.config import PROFILES, Config
+from slotwise.client import Config
 from slotwise.planner.errors import ConfigError, FileError, StepError, brief
+from slotwise.planner.profiles import PROFILES, foreign_settings
 from slotwise.planner.step import Step
 
 VERSION = 1
@@ -40,9 +41,14 @@ class Recording:
             raise FileError(f"config: {error}", self._header_line) from None
         if not overrides:
             return config
-        # A header may spell out what its profile implied. Another profile must win over that.
-        implied = PROFILES[config.profile] if overrides.get("profile") not in (None, config.profile) else {}
-        kept = {key: value for key, value in self._settings.items() if key not in implied or implied[key] != value}
+        kept = dict(self._settings)
+        if (profile := overrides.get("profile")) not in (None, config.profile) and profile in list(PROFILES):
+            # A header may spell out what its profile implied. Another profile must win over that.
+            implied, foreign = PROFILES[config.profile], foreign_settings(PROFILES[profile]["layout"])
+            kept = {key: value for key, value in kept.items() if key not in foreign and implied.get(key, ...) != value}
+            kept["kv_groups"] = config.kv_groups  # The recorded block ids mean nothing under another size.
+        if overrides.keys() & {"bucketing", "bucket_file"}:  # The header's own buckets would win over these.
+            kept |= dict.fromkeys(("bucket_file", "prompt_buckets", "decode_buckets"))
         return Config.from_dict({**kept, **overrides})
 
     def steps(self) -> Iterator[NumberedStep]:

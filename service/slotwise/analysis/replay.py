@@ -11,7 +11,8 @@ from slotwise.analysis.local_sidecar import local_sidecar
 from slotwise.analysis.recording import at_line
 from slotwise.analysis.workloads import Workload
 from slotwise.client import VerificationError, Verifier, connect
-from slotwise.planner.tally import Tally, waste
+from slotwise.planner.counts import FLAT_CAUSES, PADDED_CAUSES
+from slotwise.planner.tally import Tally
 
 # Generous, since nothing waits on a replay and the machine may be busy.
 _TIMEOUT_S = 15
@@ -41,7 +42,12 @@ def replay(workload: Workload, target: str | None, on_step: Callable[[], None]) 
         if sidecar:
             require_agreement(tally, sidecar.scrape())
 
-    real, padding = sum(tally.tokens.values()), sum(tally.padding_tokens.values())
+    is_flat = config.layout == "flat"
+    padded_only = {
+        "padding_kv_blocks": tally.padding_kv_blocks,
+        "bucket_misses": tally.bucket_misses,
+        "over_budget": tally.over_budget,
+    }
     num_passes = sum(tally.forward_passes.values())
     p50, p99 = np.percentile(latencies_s or [0], [50, 99]) * 1e6
     return {
@@ -52,8 +58,9 @@ def replay(workload: Workload, target: str | None, on_step: Callable[[], None]) 
         "mean_rows": round(tally.batch_rows.total / max(num_passes, 1), 2),
         "tokens": tally.tokens,
         "kv_blocks": tally.kv_blocks,
-        "padding_tokens": tally.padding_tokens,
-        "waste": {"tokens": waste(real, padding)},
+        "padding_tokens": {cause: tally.padding_tokens[cause] for cause in (FLAT_CAUSES if is_flat else PADDED_CAUSES)},
+        **({} if is_flat else padded_only),
+        "waste": tally.waste(config.layout),
         "forward_passes": {
             mode: sum(count for (each, _), count in tally.forward_passes.items() if each == mode)
             for mode, _ in tally.forward_passes
@@ -74,8 +81,13 @@ def require_agreement(tally: Tally, samples: dict[tuple[str, ...], float]) -> No
         "tokens": tally.tokens,
         "kv_blocks": tally.kv_blocks,
         "padding_tokens": tally.padding_tokens,
+        "padding_kv_blocks": tally.padding_kv_blocks,
+        "bucket_misses": tally.bucket_misses,
     }
-    totals: dict[tuple[str, ...], int] = {("slotwise_reorder_swaps_total",): tally.swaps}
+    totals: dict[tuple[str, ...], int] = {
+        ("slotwise_reorder_swaps_total",): tally.swaps,
+        ("slotwise_over_budget_total",): tally.over_budget,
+    }
     for name, counts in labelled.items():
         totals |= {(f"slotwise_{name}_total", label): count for label, count in counts.items()}
     for (mode, reason), count in tally.forward_passes.items():

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from slotwise.analysis.simulator import STEP_BASE_S, STEP_PER_TOKEN_S
+from slotwise.planner.batch import BATCH_PHASES
 
 
 def print_report(report: Mapping[str, Any], console: Console) -> None:
@@ -28,16 +29,24 @@ def print_report(report: Mapping[str, Any], console: Console) -> None:
     num_steps, real = report["steps"], sum(report["tokens"].values())
     padded = real + sum(report["padding_tokens"].values())
     eager = {f"no graph: {reason}": count for reason, count in report["steps_without_graph"].items() if count}
-    graphs = {f"{mode} graph": count for mode, count in report["forward_passes"].items() if mode != "NONE"}
+    is_padded = "bucket_misses" in report
+    graphs = {
+        f"{mode} graph": report["forward_passes"][mode] for mode in (["FULL"] if is_padded else ["FULL", "PIECEWISE"])
+    }
     table = Table("", box=box.SIMPLE, show_header=False, show_edge=False, pad_edge=False)
     for _ in range(2):
         table.add_column(justify="right")
-    for title, counts, whole in (
+    num_passes = sum(report["forward_passes"].values())
+    sections = [
         ("Steps by composition", report["composition"], num_steps),
-        ("Steps by graph", graphs | (eager or {"no graph": 0}), num_steps),
+        (f"{'Passes' if is_padded else 'Steps'} by graph", graphs | (eager or {"no graph": 0}), num_passes),
         ("Real tokens by phase", report["tokens"], padded),
         ("Padding tokens by cause", report["padding_tokens"], padded),
-    ):
+    ]
+    if is_padded:
+        misses = {f"{phase}, no warmed bucket": report["bucket_misses"][phase] for phase in BATCH_PHASES}
+        sections.append(("Passes at risk", misses | {"over the memory budget": report["over_budget"]}, num_passes))
+    for title, counts, whole in sections:
         table.add_row(f"\n[bold]{title}")
         for name, count in counts.items():
             table.add_row(f"  {name}", f"{count:,}", f"{count / max(whole, 1):.2%}")
@@ -45,6 +54,7 @@ def print_report(report: Mapping[str, Any], console: Console) -> None:
 
     lines = [
         f"Waste: {report['waste']['tokens']:.2%} of the tokens run are padding",
+        *(f"  {name.replace('_', ' ')}: {share:.1%}" for name, share in report["waste"].items() if name != "tokens"),
         f"Rows: {report['mean_rows']:,.1f} a batch on average, {report['swaps']:,} swaps in all",
         f"Latency of plan(): p50 {latency['p50']:,.0f} us, p99 {latency['p99']:,.0f} us",
     ]

@@ -9,8 +9,9 @@ from typing import Any
 
 from slotwise.analysis.block_pool import BlockPool
 from slotwise.analysis.traces import HASH_BLOCK_TOKENS, TraceRequest
-from slotwise.planner.config import Config
+from slotwise.client import Config
 from slotwise.planner.errors import ConfigError, FileError
+from slotwise.planner.profiles import PROFILES
 
 # Assumed, not measured: about an 8B model on one accelerator. They set how many requests run at once.
 STEP_BASE_S = 0.025
@@ -174,6 +175,8 @@ class Simulator:
         return new_blocks
 
     def _remember_full_blocks(self, request: _Request, num_tokens: int) -> None:
+        if self._config.contiguous_pa:  # It excludes prefix caching.
+            return
         for group, size in enumerate(self._block_sizes):
             for column in range(request.num_remembered // size, num_tokens // size):
                 self._pool.remember(request.tables[group][column], request.content(group, (column + 1) * size))
@@ -206,11 +209,15 @@ class Simulator:
 def size_to_trace(settings: dict[str, Any], trace: Sequence[TraceRequest]) -> Config:
     """A config whose lengths and cache suit the trace, wherever `settings` are silent."""
     given = {key: value for key, value in settings.items() if value is not None or key == "null_block"}
-    groups = Config.from_dict({"kv_groups": given.get("kv_groups"), "num_blocks": 1, "max_model_len": 1}).kv_groups
-    lengths = [_length(request) for request in trace]
+    layout = {key: given.get(key) for key in ("profile", "layout", "kv_groups")}
+    bare = Config.from_dict(layout | {"layout": "flat", "num_blocks": 1, "max_model_len": 1})
+    groups, lengths = bare.kv_groups, [_length(request) for request in trace]
+    # The shortest prompt bucket is a block long.
+    is_padded = (layout["layout"] or PROFILES[bare.profile]["layout"]) == "padded"
+    longest_len = max(*lengths, groups[0].block_size if is_padded else 1)
     cache_tokens = max(2 * max(lengths), 64 * sum(lengths) // len(lengths))
     sized = {
-        "max_model_len": 1 << (max(lengths) - 1).bit_length(),
+        "max_model_len": 1 << (longest_len - 1).bit_length(),
         "num_blocks": 1 + sum(-(-cache_tokens // group.block_size) for group in groups),
     }
     try:

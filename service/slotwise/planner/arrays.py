@@ -14,6 +14,7 @@ from slotwise.planner.limits import INT32_MAX
 Int32s = NDArray[np.int32]
 Int64s = NDArray[np.int64]
 UInt8s = NDArray[np.uint8]
+Float64s = NDArray[np.float64]
 Bools = NDArray[np.bool_]
 
 # NumPy takes a dtype more quickly than the scalar type that stands for it.

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from slotwise.planner.arrays import Int32s
+from slotwise.planner.batch import FlatBatch
 from slotwise.planner.config import Config
 from slotwise.planner.errors import StalePlanError
 from slotwise.planner.kernel import entry_point, guarded_kernel
-from slotwise.planner.plan import FlatBatch
 from slotwise.planner.state import RequestState
 from slotwise.planner.window import first_visible_column
 

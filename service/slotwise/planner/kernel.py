@@ -15,8 +15,9 @@ import numba
 from numba.extending import register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Fields = tuple[Any, ...]  # A named tuple's, on their way into an entry point.
 
-_OPTIONS = {"error_model": "numpy", "forceinline": True, "_nrt": False}
+_OPTIONS = {"error_model": "numpy", "forceinline": True, "_nrt": False, "no_cfunc_wrapper": True}
 _SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))))
 
 

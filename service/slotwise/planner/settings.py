@@ -7,7 +7,7 @@ import numpy as np
 from slotwise.planner.arrays import Int32s, Int64s, UInt8s
 from slotwise.planner.config import Config
 
-_NUM_REGIONS = {"three_region": 3, "four_region": 4, "sorted": 0, "none": 0}
+_NUM_REGIONS = {"three_region": 3, "four_region": 4, "decode_first": 2, "sorted": 0, "none": 0}
 
 
 class Settings(NamedTuple):
@@ -33,7 +33,8 @@ class Scratch(NamedTuple):
     status: UInt8s  # [max_tracked_requests]
     sources: Int32s  # [num_kv_groups, max_num_seqs]
     runs: Int64s  # [most runs of slots in a step, 4]
-    buckets: Int32s  # [8 * most runs]
+    num_runs: Int32s  # [1]
+    buckets: Int32s  # [8 * most runs] A hash table of runs.
     listed_at: Int32s  # [max_tracked_requests]
     seats: Int32s  # [max_num_seqs], as are the next three.
     regions: Int32s
@@ -69,6 +70,7 @@ def scratch_for(config: Config) -> Scratch:
         np.empty(config.max_tracked_requests, np.uint8),
         np.empty((len(config.kv_groups), config.max_num_seqs), np.int32),
         np.empty((max_runs, 4), np.int64),
+        np.empty(1, np.int32),
         np.empty(8 * max_runs, np.int32),
         np.empty(config.max_tracked_requests, np.int32),
         *(np.empty(config.max_num_seqs, np.int32) for _ in range(4)),

@@ -3,7 +3,9 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 
-from slotwise.planner.plan import COMPOSITIONS, PADDING_CAUSES, PHASES, REASONS, Plan, Reason
+from slotwise.planner.batch import REASONS, PaddedBatch, Reason
+from slotwise.planner.counts import COMPOSITIONS, PADDING_CAUSES, PHASES, PaddedCounts
+from slotwise.planner.plan import Plan
 from slotwise.planner.step import GraphMode
 
 
@@ -28,6 +30,10 @@ class Tally:
         self.tokens = dict.fromkeys(PHASES, 0)
         self.kv_blocks = dict.fromkeys(PHASES, 0)
         self.padding_tokens = dict.fromkeys(PADDING_CAUSES, 0)
+        self.padding_kv_blocks = dict.fromkeys(PHASES, 0)
+        self.bucket_misses = dict.fromkeys(PHASES, 0)
+        self.decode_batch_tokens = 0  # Not quite the decode phase's: a replay's single token runs there too.
+        self.over_budget = 0
         self.forward_passes: dict[tuple[GraphMode, Reason | None], int] = {("FULL", None): 0, ("PIECEWISE", None): 0}
         self.forward_passes.update({("NONE", reason): 0 for reason in REASONS})
         self.swaps = 0
@@ -42,11 +48,35 @@ class Tally:
         for index, phase in enumerate(PHASES):
             self.tokens[phase] += counts.tokens[index]
             self.kv_blocks[phase] += counts.kv_blocks[index]
-        for index, cause in enumerate(PADDING_CAUSES):
+        for index, cause in enumerate(counts.causes):
             self.padding_tokens[cause] += counts.padding_tokens[index]
+        if isinstance(counts, PaddedCounts):
+            for index, phase in enumerate(PHASES):
+                self.padding_kv_blocks[phase] += counts.padding_kv_blocks[index]
         self.swaps += len(plan.swaps)
         for batch in plan.batches:
             self.forward_passes[batch.graph_mode, batch.reason] += 1
             self.batch_rows.add(batch.num_reqs)
             self.batch_tokens.add(batch.num_tokens)
             self.padding_ratio.add(waste(batch.num_tokens, batch.num_tokens_after_padding - batch.num_tokens))
+            if isinstance(batch, PaddedBatch):
+                self.bucket_misses[batch.phase] += batch.bucket_miss is not None
+                self.decode_batch_tokens += batch.num_tokens if batch.phase == "decode" else 0
+                self.over_budget += batch.over_budget
+
+    def waste(self, layout: str) -> dict[str, float]:
+        real, padding = sum(self.tokens.values()), sum(self.padding_tokens.values())
+        if layout == "flat":
+            return {"tokens": waste(real, padding)}
+        decode_padding, blocks, padding_blocks = (
+            self.padding_tokens["decode_pad_rows"],
+            self.kv_blocks,
+            self.padding_kv_blocks,
+        )
+        return {
+            "tokens": waste(real, padding),
+            "prompt_tokens": waste(real - self.decode_batch_tokens, padding - decode_padding),
+            "context_blocks": waste(blocks["extend"], padding_blocks["extend"] + padding_blocks["prefill"]),
+            "decode_rows": waste(self.decode_batch_tokens, decode_padding),
+            "decode_blocks": waste(blocks["decode"], padding_blocks["decode"]),
+        }

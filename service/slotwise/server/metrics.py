@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from slotwise.planner.config import Config
-from slotwise.planner.plan import PHASES, Plan
+from slotwise.planner.plan import Plan
 from slotwise.planner.tally import Histogram, Tally
 
 _PLANNING_BOUNDS_S = (10e-6, 20e-6, 35e-6, 50e-6, 75e-6, 100e-6, 150e-6, 250e-6, 500e-6, 1e-3, 2.5e-3, 10e-3, 0.1)
@@ -64,13 +64,13 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         with self._lock:
             tally, planning = copy.deepcopy((self._tally, self._planning))
-        none_by_phase = dict.fromkeys(PHASES, 0)  # The flat layout pads no blocks and has no buckets to miss.
         yield counter("steps", "Steps that ran requests.", "composition", tally.steps)
         yield counter("tokens", "Real tokens.", "phase", tally.tokens)
         yield counter("padding_tokens", "Padding tokens.", "cause", tally.padding_tokens)
         yield counter("kv_blocks", "KV blocks that attention reads.", "phase", tally.kv_blocks)
-        yield counter("padding_kv_blocks", "Padding in lists of KV blocks.", "phase", none_by_phase)
-        yield counter("bucket_misses", "Batches that no warmed bucket covers.", "phase", none_by_phase)
+        yield counter("padding_kv_blocks", "Padding in lists of KV blocks.", "phase", tally.padding_kv_blocks)
+        yield counter("bucket_misses", "Batches that no warmed bucket covers.", "phase", tally.bucket_misses)
+        yield CounterMetricFamily("slotwise_over_budget", "Prefill batches above the memory budget.", tally.over_budget)
         passes = CounterMetricFamily("slotwise_forward_passes", "Batches.", labels=["graph_mode", "reason"])
         for (graph_mode, reason), count in tally.forward_passes.items():
             passes.add_metric([graph_mode, reason or "none"], count)

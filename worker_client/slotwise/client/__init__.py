@@ -3,8 +3,11 @@
 Importing this loads neither torch nor Numba.
 """
 
+from slotwise.client.config import Config
+from slotwise.client.gaudi_env import read_gaudi_env
 from slotwise.client.planner import Planner, connect
-from slotwise.planner.config import Config, KVGroup
+from slotwise.planner.batch import Batch, FlatBatch, PaddedBatch
+from slotwise.planner.counts import PHASES
 from slotwise.planner.errors import (
     ConfigError,
     InputError,
@@ -15,7 +18,8 @@ from slotwise.planner.errors import (
     VerificationError,
     WireError,
 )
-from slotwise.planner.plan import PHASES, Batch, FlatBatch, Plan
+from slotwise.planner.kv_group import KVGroup
+from slotwise.planner.plan import Plan
 from slotwise.planner.stages.graph import Shape, agree, dispatch
 from slotwise.planner.step import Agreed, Step
 from slotwise.planner.verifier import Verifier, verify
@@ -29,6 +33,7 @@ __all__ = [
     "FlatBatch",
     "InputError",
     "KVGroup",
+    "PaddedBatch",
     "Plan",
     "Planner",
     "Shape",
@@ -43,5 +48,6 @@ __all__ = [
     "agree",
     "connect",
     "dispatch",
+    "read_gaudi_env",
     "verify",
 ]

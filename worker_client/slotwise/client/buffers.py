@@ -1,17 +1,20 @@
 """Host tensors whose addresses never change, as graph replay needs."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from slotwise.planner.batch import Batch, FlatBatch, PaddedBatch
 from slotwise.planner.block_table import pad_block, table_shape
+from slotwise.planner.buckets.largest import largest_arrays
 from slotwise.planner.config import Config
 from slotwise.planner.errors import ConfigError
-from slotwise.planner.plan import FlatBatch
 
-__all__ = ["BatchTensors", "TorchBuffers"]
+__all__ = ["BatchTensors", "PaddedTensors", "TorchBuffers"]
+
+_OTHER_CONFIG = "the batch was planned under another config than these buffers have"
 
 
 class BatchTensors(NamedTuple):
@@ -30,12 +33,45 @@ class BatchTensors(NamedTuple):
     block_table: tuple[torch.Tensor, ...]
 
 
+class PaddedTensors(NamedTuple):
+    """The same for a padded batch."""
+
+    positions: torch.Tensor
+    token_indices: torch.Tensor
+    token_groups: torch.Tensor
+    slot_mapping: torch.Tensor
+    query_lens: torch.Tensor
+    context_lens: torch.Tensor
+    block_list: torch.Tensor
+    block_groups: torch.Tensor
+    block_usage: torch.Tensor
+    idx_mapping: torch.Tensor
+    discard_mask: torch.Tensor
+    logits_indices: torch.Tensor
+    target_logits_indices: torch.Tensor
+    bonus_logits_indices: torch.Tensor
+
+
 class TorchBuffers:
     """Tensors for the largest batch that `config` allows. They are pinned where there is a GPU."""
 
     def __init__(self, config: Config, pin_memory: bool | None = None) -> None:
         self.config = config
-        self.pin_memory = pin = torch.cuda.is_available() if pin_memory is None else pin_memory
+        self.pin_memory = torch.cuda.is_available() if pin_memory is None else pin_memory
+        self._buffers = (_FlatBuffers if config.layout == "flat" else _PaddedBuffers)(config, self.pin_memory)
+
+    @overload
+    def load(self, batch: FlatBatch) -> BatchTensors: ...
+    @overload
+    def load(self, batch: PaddedBatch) -> PaddedTensors: ...
+    def load(self, batch: Batch) -> BatchTensors | PaddedTensors:
+        """Copy a batch in, before the next step is planned and after the last copy to the device has ended."""
+        return self._buffers.load(batch)
+
+
+class _FlatBuffers:
+    def __init__(self, config: Config, pin: bool) -> None:
+        self._config = config
         tokens, reqs, groups = config.max_num_batched_tokens, config.max_num_seqs, range(len(config.kv_groups))
         self._vectors = {
             "positions": _Buffer((tokens,), "int64", 0, pin),
@@ -54,11 +90,12 @@ class TorchBuffers:
         ]
         self._num_filled = [np.zeros(reqs, np.int32) for _ in groups]
 
-    def load(self, batch: FlatBatch) -> BatchTensors:
-        """Copy a batch in, before the next step is planned and after the last copy to the device has ended."""
+    def load(self, batch: Batch) -> BatchTensors:
+        if not isinstance(batch, FlatBatch):
+            raise ConfigError(_OTHER_CONFIG, "config")
         tables = batch._block_tables()
-        if tables.config is not self.config and tables.config != self.config:
-            raise ConfigError("the batch was planned under another config than these buffers have", "config")
+        if tables.config is not self._config and tables.config != self._config:
+            raise ConfigError(_OTHER_CONFIG, "config")
         for group, table in enumerate(self._tables):
             tables.gather_into(batch, group, table.array, self._num_filled[group])
         tensors = BatchTensors(
@@ -71,6 +108,28 @@ class TorchBuffers:
         # The running sum must not fall, however far past the batch a kernel reads.
         self._vectors["query_start_loc"].array[len(batch.query_start_loc) :] = batch.num_tokens
         return tensors
+
+
+class _PaddedBuffers:
+    """The pad values differ by phase, so what lies behind a batch's views is not reset to one."""
+
+    def __init__(self, config: Config, pin: bool) -> None:
+        tokens, blocks = largest_arrays(config)
+        dtypes = {"token_indices": "int64", "slot_mapping": config.slot_dtype, "discard_mask": "bool"}
+        self._buffers = {
+            name: _Buffer((blocks if name.startswith("block_") else tokens,), dtypes.get(name, "int32"), 0, pin)
+            for name in PaddedTensors._fields
+        }
+
+    def load(self, batch: Batch) -> PaddedTensors:
+        if not isinstance(batch, PaddedBatch):
+            raise ConfigError(_OTHER_CONFIG, "config")
+        pairs = [(getattr(batch, name), buffer) for name, buffer in self._buffers.items()]
+        if any(values.size > buffer.array.size or values.dtype != buffer.array.dtype for values, buffer in pairs):
+            raise ConfigError(_OTHER_CONFIG, "config")
+        for values, buffer in pairs:
+            buffer.array[: values.size] = values.ravel()
+        return PaddedTensors(*(buffer.tensor[: values.size].view(values.shape) for values, buffer in pairs))
 
 
 class _Buffer:

@@ -1,5 +1,6 @@
 """One `Attach` stream over gRPC, with a deadline on every exchange."""
 
+import json
 import queue
 import threading
 import time
@@ -32,7 +33,7 @@ class Stream:
         # Also runs at exit, or if the stream is dropped unclosed, which frees the worker's place in the sidecar.
         self.close = weakref.finalize(self, self._call.close)
         try:
-            opening = pb.Open(protocol_version=PROTOCOL_VERSION, config_json=config.model_dump_json())
+            opening = pb.Open(protocol_version=PROTOCOL_VERSION, config_json=json.dumps(config.to_dict()))
             self.exchange(pb.AttachRequest(open=opening))
         except BaseException:
             self.close()

@@ -2,18 +2,16 @@
 
 from typing import Any
 
-from slotwise.planner.arrays import ABSENT, Bools, Int32s, Int64s, UInt8s
+from slotwise.planner.arrays import ABSENT, Bools, Int32s, UInt8s
 from slotwise.planner.delta import NEW, RESUMED, RUNNING, Columns
 from slotwise.planner.kernel import kernel
 from slotwise.planner.settings import Scratch, Settings
 from slotwise.planner.stages import faults
-from slotwise.planner.stages.faults import SOUND, Finding
+from slotwise.planner.stages.faults import NOTHING, SOUND, Finding
+from slotwise.planner.stages.writes import check_writes
 from slotwise.planner.state import StateArrays
 
-_NOTHING = SOUND, 0, 0, 0, 0
 _FREE, _TRACKED, _LISTED = range(3)
-# A run is the slots that one request writes in one block.
-_BLOCK, _FIRST_SLOT, _END_SLOT, _WRITER = range(4)
 
 
 @kernel
@@ -28,7 +26,7 @@ def check(step: Columns, settings: Settings, state: StateArrays, scratch: Scratc
         finding = _check_new_blocks(step, settings, state.num_blocks, scratch.sources)
     for group in range(len(settings.block_sizes)):
         if finding[0] == SOUND and settings.block_sizes[group]:
-            finding = _check_writes(step, settings, state, scratch, group)
+            finding = check_writes(step, settings, state, scratch, group)
     return finding
 
 
@@ -48,7 +46,7 @@ def _check_rows(finished_rows: Int32s, rows: Int32s, admission: Int32s, tracked:
         if (status[row] == _FREE) != (admission[index] == NEW):
             return faults.UNKNOWN if status[row] == _FREE else faults.BAD_ROW, index, 0, row, 0
         status[row] = _LISTED
-    return _NOTHING
+    return NOTHING
 
 
 @kernel
@@ -87,7 +85,7 @@ def _check_counts(step: Columns, settings: Settings, last_num_draft_tokens: Int3
         seq_len = computed - max(rejected, 0) + scheduled
         if seq_len > settings.max_model_len:
             return faults.PAST_MODEL_LEN, index, 0, seq_len, settings.max_model_len
-    return _NOTHING
+    return NOTHING
 
 
 @kernel
@@ -111,55 +109,4 @@ def _check_new_blocks(step: Columns, settings: Settings, num_blocks: Int32s, sou
         start += count
     if start != len(step.new_block_ids):
         return faults.BAD_BLOCK_COUNT, -1, 0, 0, len(step.new_block_ids)
-    return _NOTHING
-
-
-@kernel
-def _check_writes(step: Columns, settings: Settings, state: StateArrays, scratch: Scratch, group: int) -> Finding:
-    """Every token needs a slot of its own, in the table as it will be after this step."""
-    block_size, null_block, runs = settings.block_sizes[group], settings.null_block, scratch.runs
-    num_blocks, block_ids = state.num_blocks[group], state.block_ids[group]
-    num_runs = 0
-    for index, row in enumerate(step.rows):
-        kept = num_blocks[row] if step.admission[index] == RUNNING else 0
-        length = kept + step.num_new_blocks[index, group]
-        position = step.num_computed_tokens[index] - max(step.num_rejected_tokens[index], 0)
-        end = position + step.num_scheduled_tokens[index]
-        if end > length * block_size:
-            return faults.PAST_TABLE, index, group, max(position, length * block_size), length
-
-        column = position // block_size
-        while position < end:
-            if column < kept:
-                block = block_ids[row, column]
-            else:
-                block = step.new_block_ids[scratch.sources[group, index] + column - kept]
-            if block == null_block:
-                return faults.WRITES_NULL_BLOCK, index, group, position, null_block
-            run_end = min(end, (column + 1) * block_size)
-            runs[num_runs, _FIRST_SLOT] = (block - column) * block_size + position
-            runs[num_runs, _END_SLOT] = (block - column) * block_size + run_end
-            runs[num_runs, _BLOCK], runs[num_runs, _WRITER] = block, index
-            num_runs, position, column = num_runs + 1, run_end, column + 1
-    return _check_overlaps(runs[:num_runs], group, scratch.buckets)
-
-
-@kernel
-def _check_overlaps(runs: Int64s, group: int, buckets: Int32s) -> Finding:
-    """Runs go into a hash table by block, so the cost follows the step's size, not the cache's or the contexts'."""
-    bits = 1
-    while 1 << bits < 4 * len(runs):
-        bits += 1
-    for bucket in range(1 << bits):
-        buckets[bucket] = -1
-    for run in range(len(runs)):
-        first_slot, end_slot = runs[run, _FIRST_SLOT], runs[run, _END_SLOT]
-        bucket = (runs[run, _BLOCK] * 0x9E3779B1 & 0xFFFFFFFF) >> (32 - bits)
-        while buckets[bucket] >= 0:
-            other = buckets[bucket]
-            if first_slot < runs[other, _END_SLOT] and runs[other, _FIRST_SLOT] < end_slot:
-                slot = max(first_slot, runs[other, _FIRST_SLOT])
-                return faults.SLOT_TAKEN, runs[run, _WRITER], group, slot, runs[other, _WRITER]
-            bucket = (bucket + 1) & ((1 << bits) - 1)
-        buckets[bucket] = run
-    return _NOTHING
+    return NOTHING

@@ -1,9 +1,9 @@
 """Decide each request's phase, and whether the step is a uniform decode."""
 
 from slotwise.planner.arrays import UInt8s
+from slotwise.planner.counts import DECODE, EXTEND, PREFILL
 from slotwise.planner.delta import Columns
 from slotwise.planner.kernel import kernel
-from slotwise.planner.plan import DECODE, EXTEND, PREFILL
 from slotwise.planner.settings import Settings
 
 
@@ -31,3 +31,20 @@ def classify(step: Columns, settings: Settings, phases: UInt8s) -> tuple[int, in
         num_tokens += scheduled
         num_drafts += drafts
     return num_tokens, num_drafts, uniform
+
+
+@kernel
+def context_len(step: Columns, index: int) -> int:
+    """Tokens in the cache, after the async-draft correction."""
+    context: int = step.num_computed_tokens[index] - max(step.num_rejected_tokens[index], 0)
+    return context
+
+
+@kernel
+def runs_as_decode(step: Columns, index: int) -> bool:
+    """Past its prompt, with one token besides its drafts. Unlike the phase, this takes in a replay's single token."""
+    is_decode: bool = (
+        context_len(step, index) >= step.num_prompt_tokens[index]
+        and step.num_scheduled_tokens[index] == 1 + step.num_draft_tokens[index]
+    )
+    return is_decode

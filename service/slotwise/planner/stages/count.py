@@ -1,7 +1,9 @@
 """Count what was real and what was padding, from shapes alone."""
 
+from slotwise.planner.arrays import Int32s, UInt8s
+from slotwise.planner.counts import DECODE, EXTEND, PREFILL, PaddedCounts
 from slotwise.planner.kernel import kernel
-from slotwise.planner.plan import DECODE, EXTEND, PREFILL
+from slotwise.planner.padded_settings import Pass
 from slotwise.planner.settings import Settings
 from slotwise.planner.stages.flat import FlatArrays
 from slotwise.planner.stages.graph import Shape
@@ -35,3 +37,27 @@ def count_padding(num_tokens: int, shape: Shape, own: Shape) -> tuple[int, int]:
     padding = shape.num_tokens_after_padding - num_tokens
     for_graph = min(own.num_tokens_after_padding - num_tokens, padding) if num_tokens else 0
     return for_graph, padding - for_graph
+
+
+@kernel
+def count_tokens(scheduled: Int32s, phases: UInt8s) -> ByPhase:
+    tokens = (0, 0, 0)
+    for index, count in enumerate(scheduled):
+        tokens = _add(tokens, phases[index], count)
+    return tokens
+
+
+def count_passes(tokens: ByPhase, passes: list[Pass]) -> PaddedCounts:
+    blocks, padding_blocks = [0, 0, 0], [0, 0, 0]
+    query_length = prefill_pad_rows = decode_pad_rows = 0
+    for each in passes:
+        if each.is_decode:
+            phase, num_entries = DECODE, each.blocks
+            decode_pad_rows += each.rows - each.num_tokens
+        else:
+            phase, num_entries = EXTEND if each.num_blocks else PREFILL, each.rows * each.blocks
+            query_length += each.needed_rows * each.query - each.num_tokens
+            prefill_pad_rows += (each.rows - each.needed_rows) * each.query
+        blocks[phase] += each.num_blocks
+        padding_blocks[phase] += num_entries - each.num_blocks
+    return PaddedCounts(tokens, tuple(blocks), (query_length, prefill_pad_rows, decode_pad_rows), tuple(padding_blocks))

@@ -28,7 +28,12 @@ Finding = tuple[int, int, int, int, int]
     PAST_TABLE,
     WRITES_NULL_BLOCK,
     SLOT_TAKEN,
-) = range(22)
+    BLOCK_SHARED,
+    CIRCULAR_CONTEXT,
+    TOO_MANY_PADDED_TOKENS,
+    TOO_MANY_LISTED_BLOCKS,
+) = range(26)
+NOTHING = SOUND, 0, 0, 0, 0
 
 # Field and problem. "blocks" stands for whichever of block_ids and new_block_ids the request sent.
 _MESSAGES = {
@@ -62,6 +67,17 @@ _MESSAGES = {
     PAST_TABLE: ("block_ids", "position {value} is past the table of {bound} blocks in KV group {group}"),
     WRITES_NULL_BLOCK: ("block_ids", "position {value} would be written to null block {bound} in KV group {group}"),
     SLOT_TAKEN: ("block_ids", "slot {value} of KV group {group} is also written by a token of request {other}"),
+    BLOCK_SHARED: (
+        "block_ids",
+        "block {value} is also read by request {other}, but under contiguous_pa a block has one reader; "
+        "turn off either that or prefix caching",
+    ),
+    CIRCULAR_CONTEXT: (
+        "block_ids",
+        "its context in block {value} is written in this step by request {other}, which must run after it",
+    ),
+    TOO_MANY_PADDED_TOKENS: ("num_scheduled_tokens", "pads the step to {value} tokens, above the limit of {bound}"),
+    TOO_MANY_LISTED_BLOCKS: ("block_ids", "pads the step's lists to {value} blocks, above the limit of {bound}"),
 }
 
 
@@ -69,6 +85,6 @@ def step_error(delta: Delta, fault: int, index: int, group: int, value: int, bou
     field, problem = _MESSAGES[fault]
     if field == "blocks":
         field = "new_block_ids" if index < 0 or delta.columns.admission[index] == RUNNING else "block_ids"
-    other = brief(delta.req_ids[bound]) if fault == SLOT_TAKEN else None
+    other = brief(delta.req_ids[bound]) if "{other}" in problem else None
     problem = problem.format(group=group, value=value, bound=bound, other=other)
     return StepError(problem, field, delta.req_ids[index] if index >= 0 else None)

@@ -4,10 +4,10 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from slotwise.planner.batch import Reason
 from slotwise.planner.capture_sizes import at_most, whole_decodes
 from slotwise.planner.config import Config
 from slotwise.planner.errors import StepError, brief
-from slotwise.planner.plan import Reason
 from slotwise.planner.step import GRAPH_MODES, Agreed, GraphMode
 
 
@@ -91,6 +91,8 @@ class Dispatcher:
 
 def dispatch(config: Config, num_tokens: int, uniform_decode: bool = False) -> Shape:
     """How a load would run on its own. Stateless. An idle rank passes 0 tokens."""
+    if config.layout != "flat":
+        raise no_data_parallel("config")
     if type(num_tokens) is not int or not 0 <= num_tokens <= config.max_num_batched_tokens:
         problem = f"must be an int from 0 to max_num_batched_tokens, not {brief(num_tokens)}"
         raise StepError(problem, "num_tokens")
@@ -110,6 +112,10 @@ def agree(config: Config, proposals: Sequence[Shape]) -> list[Agreed]:
     largest = max(each.num_tokens for each in proposals)
     common = dispatch(config, largest, all(each.uniform_decode for each in proposals))
     return [Agreed(common.num_tokens_after_padding, common.graph_mode)] * len(proposals)
+
+
+def no_data_parallel(field: str) -> StepError:
+    return StepError("ranks can agree on a shape only in the flat layout", field)
 
 
 def _smallest_fit(sizes: tuple[int, ...], num_tokens: int) -> int | None:

@@ -6,6 +6,7 @@ from slotwise.planner.arrays import INT32, INT64, Int32s, Int64s
 from slotwise.planner.delta import NEW, RUNNING, Columns
 from slotwise.planner.kernel import entry_point, kernel
 from slotwise.planner.settings import Scratch, Settings
+from slotwise.planner.stages.classify import runs_as_decode
 
 _HOLE = -1
 
@@ -36,6 +37,8 @@ def order_rows(
     """Fill `order`, unless it holds the sorted one, and the swaps that lead to it. Returns their number."""
     _seat(last_row_order, step.rows, step.admission, scratch.listed_at, scratch.seats)
     seated = scratch.seats[: len(order)]
+    if settings.num_regions == 2:
+        return _decodes_first(step, seated, region_sizes, order, swaps)
     if settings.num_regions:
         _into_regions(step, settings.decode_threshold, seated, scratch.regions, region_sizes, order)
     elif not settings.is_sorted:
@@ -78,6 +81,25 @@ def _seat(last_row_order: Int32s, rows: Int32s, admission: Int32s, listed_at: In
         while seats[seat] == _HOLE:
             highest -= 1
             seats[seat] = seats[highest]
+
+
+@kernel
+def _decodes_first(step: Columns, seated: Int32s, sizes: Int32s, order: Int32s, swaps: Int32s) -> int:
+    """Swap the first prefill with the last decode, until they have passed each other."""
+    for row, index in enumerate(seated):
+        order[row] = index
+    num_swaps, first, last = 0, 0, len(order) - 1
+    while first <= last:
+        if runs_as_decode(step, order[first]):
+            first += 1
+        elif not runs_as_decode(step, order[last]):
+            last -= 1
+        else:
+            order[first], order[last] = order[last], order[first]
+            swaps[num_swaps, 0], swaps[num_swaps, 1] = first, last
+            num_swaps += 1
+    sizes[0], sizes[1] = first, len(order) - first
+    return num_swaps
 
 
 @kernel

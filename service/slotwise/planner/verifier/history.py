@@ -100,12 +100,17 @@ def _verify_swaps(seated: list[str], plan: Plan) -> None:
 
 
 def _verify_moves(config: Config, seated: list[str], plan: Plan) -> None:
-    """A row that is in its region stays, and the rows that move into a region keep their order."""
+    """A row that is in its region stays, and the rows that move into a region keep their order.
+
+    Under decode_first they are swapped from both ends, which reverses it.
+    """
     old_seats = {req_id: seat for seat, req_id in enumerate(seated)}
     start = 0
     for size in plan.region_sizes.tolist() if config.order != "none" else [len(seated)]:
         region = range(start, start + size)
         moved_from = [old_seats[plan.req_ids[row]] for row in region if plan.req_ids[row] != seated[row]]
-        if moved_from != sorted(moved_from) or any(seat in region for seat in moved_from):
+        if moved_from != sorted(moved_from, reverse=config.order == "decode_first") or any(
+            seat in region for seat in moved_from
+        ):
             raise VerificationError(f"req_ids: rows from {start} on are not where the persistent batch has them")
         start += size

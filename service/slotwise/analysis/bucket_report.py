@@ -1,0 +1,37 @@
+"""A config's warmed shapes and the gaps between them, for `slotwise buckets`."""
+
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+from typing import Any
+
+from slotwise.planner.buckets.coverage import find_gaps
+from slotwise.planner.config import Config
+
+
+def bucket_report(config: Config) -> dict[str, Any]:
+    return {
+        "prompt_buckets": config.prompt_buckets,
+        "decode_buckets": config.decode_buckets,
+        "uncovered": [gap._asdict() for gap in find_gaps(config)],
+    }
+
+
+def bucket_lines(report: Mapping[str, Any]) -> Iterator[str]:
+    """In the syntax of a bucket file."""
+    for phase, blocks in (("prompt", "context blocks per row"), ("decode", "blocks in the batch")):
+        buckets = report[f"{phase}_buckets"]
+        yield f"# {len(buckets):,} {phase} buckets: (rows, query tokens, {blocks})"
+        for (rows, query), alike in groupby(buckets, key=lambda bucket: bucket[:2]):
+            yield f"({rows}, {query}, {[bucket[2] for bucket in alike]})"
+        yield ""
+    if not report["uncovered"]:
+        yield "# A warmed bucket covers every load that this config allows."
+        return
+    yield "# No bucket covers these loads. Each runs in a rounded shape, which is compiled while serving."
+    for gap in report["uncovered"]:
+        spans = ", ".join(f"{axis} {_span(*gap[axis])}" for axis in ("rows", "query", "blocks"))
+        yield f"#   {gap['phase']}: {spans}{' (only with shared blocks)' if gap['needs_shared_blocks'] else ''}"
+
+
+def _span(lowest: int, highest: int) -> str:
+    return str(lowest) if lowest == highest else f"{lowest} to {highest}"

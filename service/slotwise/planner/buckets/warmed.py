@@ -1,0 +1,71 @@
+"""From axes, or from a file's triples, to the buckets that a worker warms."""
+
+import math
+from collections.abc import Iterable, Iterator
+from itertools import product
+
+from slotwise.planner.buckets.axes import LONG_CONTEXT, decode_axes, prompt_axes
+from slotwise.planner.buckets.settings import Bucket, Bucketing, Capacity
+from slotwise.planner.errors import ConfigError
+from slotwise.planner.limits import MAX_BUCKETS
+
+
+def generate_prompt_buckets(capacity: Capacity, bucketing: Bucketing) -> tuple[Bucket, ...]:
+    rows, queries, contexts = _bounded("prompt", *prompt_axes(capacity, bucketing))
+    shapes = [(query, context) for query in queries for context in contexts[:-1]]
+    shapes += _longest_contexts(queries, contexts[-1], capacity, bucketing)
+    return usable_prompt_buckets(((count, *shape) for count in rows for shape in shapes), capacity, bucketing)
+
+
+def generate_decode_buckets(capacity: Capacity, bucketing: Bucketing) -> tuple[Bucket, ...]:
+    rows, blocks = _bounded("decode", *decode_axes(capacity, bucketing))
+    return usable_decode_buckets(product(rows, [1], blocks), capacity)
+
+
+def usable_prompt_buckets(buckets: Iterable[Bucket], capacity: Capacity, bucketing: Bucketing) -> tuple[Bucket, ...]:
+    seqs, length = capacity.max_prefill_seqs, capacity.max_model_len
+
+    def is_usable(rows: int, query: int, blocks: int) -> bool:
+        is_sliced = blocks == 0 and query >= bucketing.slice_threshold
+        if not rows * query or (is_sliced and query % (bucketing.slice_size or 1)):
+            return False
+        if capacity.merged_prefill:
+            return blocks <= seqs * ((length - query // seqs) // capacity.block_size)
+        fits_budget = rows * query <= capacity.max_num_batched_tokens
+        return fits_budget and query <= length and blocks <= capacity.max_context_blocks
+
+    return tuple(sorted({bucket for bucket in buckets if is_usable(*bucket)}))
+
+
+def usable_decode_buckets(buckets: Iterable[Bucket], capacity: Capacity) -> tuple[Bucket, ...]:
+    def clamped(rows: int, blocks: int) -> Bucket:
+        return rows, 1, blocks if capacity.contiguous_pa else min(blocks, rows * capacity.max_blocks_per_seq)
+
+    seeds = {
+        clamped(rows, blocks) for rows, _, blocks in buckets if rows and (capacity.contiguous_pa or rows <= blocks)
+    }
+    per_request = 1 + capacity.num_spec_tokens
+    with_drafts = {clamped(rows * per_request, blocks * per_request) for rows, _, blocks in seeds}
+    with_drafts |= {clamped(rows * per_request, blocks) for rows, _, blocks in seeds if rows * per_request <= blocks}
+    return tuple(sorted(seeds | with_drafts))
+
+
+def _longest_contexts(
+    queries: list[int], longest: int, capacity: Capacity, bucketing: Bucketing
+) -> Iterator[tuple[int, int]]:
+    """For a long model, each query's last context is what the model's length leaves beside it."""
+    limit = bucketing.prompt_ctx.max
+    for query in queries:
+        edge = (capacity.max_model_len - query) // capacity.block_size
+        if capacity.max_model_len >= LONG_CONTEXT and 0 <= edge < (math.inf if limit is None else limit):
+            longest = edge
+        yield query, longest
+
+
+def _bounded(phase: str, *axes: list[int]) -> tuple[list[int], ...]:
+    if (count := math.prod(map(len, axes))) > MAX_BUCKETS:
+        problem = f"would make {count} {phase} buckets, above the limit of {MAX_BUCKETS}; take larger steps"
+        raise ConfigError(problem, "bucketing")
+    if not count:
+        raise ConfigError(f"an axis of the {phase} buckets has no value between its min and max", "bucketing")
+    return axes

@@ -1,0 +1,19 @@
+"""What a layout is told about a step."""
+
+from dataclasses import dataclass
+
+from slotwise.planner.arrays import Int32s, UInt8s
+from slotwise.planner.kernel import Fields
+
+
+@dataclass(slots=True)
+class Admitted:
+    """A step that has been checked and ordered. The state has not taken it in."""
+
+    step: Fields  # Of its Columns.
+    phases: UInt8s  # In the order listed, until the next step overwrites them.
+    order: Int32s
+    num_swaps: int
+    num_tokens: int
+    num_drafts: int
+    uniform_decode: bool

@@ -1,0 +1,85 @@
+"""Which slots a step writes, and for whom. A run is the slots that one request writes in one block."""
+
+from slotwise.planner.arrays import Int32s, Int64s
+from slotwise.planner.delta import RUNNING, Columns
+from slotwise.planner.kernel import kernel
+from slotwise.planner.settings import Scratch, Settings
+from slotwise.planner.stages import faults
+from slotwise.planner.stages.classify import context_len
+from slotwise.planner.stages.faults import NOTHING, Finding
+from slotwise.planner.state import StateArrays
+
+BLOCK, FIRST_SLOT, END_SLOT, WRITER = range(4)
+
+
+@kernel
+def check_writes(step: Columns, settings: Settings, state: StateArrays, scratch: Scratch, group: int) -> Finding:
+    """Every token needs a slot of its own, in the table as it will be after this step."""
+    block_size, null_block, runs = settings.block_sizes[group], settings.null_block, scratch.runs
+    num_blocks = state.num_blocks[group]
+    num_runs = 0
+    for index, row in enumerate(step.rows):
+        kept = num_blocks[row] if step.admission[index] == RUNNING else 0
+        length = kept + step.num_new_blocks[index, group]
+        position = context_len(step, index)
+        end = position + step.num_scheduled_tokens[index]
+        if end > length * block_size:
+            return faults.PAST_TABLE, index, group, max(position, length * block_size), length
+
+        column = position // block_size
+        while position < end:
+            block = block_at(step, state, scratch, group, index, column)
+            if block == null_block:
+                return faults.WRITES_NULL_BLOCK, index, group, position, null_block
+            run_end = min(end, (column + 1) * block_size)
+            runs[num_runs, FIRST_SLOT] = (block - column) * block_size + position
+            runs[num_runs, END_SLOT] = (block - column) * block_size + run_end
+            runs[num_runs, BLOCK], runs[num_runs, WRITER] = block, index
+            num_runs, position, column = num_runs + 1, run_end, column + 1
+    scratch.num_runs[0] = num_runs
+    return _check_overlaps(runs[:num_runs], group, scratch.buckets)
+
+
+@kernel
+def _check_overlaps(runs: Int64s, group: int, buckets: Int32s) -> Finding:
+    """Runs go into a hash table by block, so the cost follows the step's size, not the cache's or the contexts'."""
+    bits = table_bits(len(runs))
+    for bucket in range(1 << bits):
+        buckets[bucket] = -1
+    for run in range(len(runs)):
+        first_slot, end_slot = runs[run, FIRST_SLOT], runs[run, END_SLOT]
+        bucket = first_bucket(runs[run, BLOCK], bits)
+        while buckets[bucket] >= 0:
+            other = buckets[bucket]
+            if first_slot < runs[other, END_SLOT] and runs[other, FIRST_SLOT] < end_slot:
+                slot = max(first_slot, runs[other, FIRST_SLOT])
+                return faults.SLOT_TAKEN, runs[run, WRITER], group, slot, runs[other, WRITER]
+            bucket = (bucket + 1) & ((1 << bits) - 1)
+        buckets[bucket] = run
+    return NOTHING
+
+
+@kernel
+def table_bits(num_runs: int) -> int:
+    bits = 1
+    while 1 << bits < 4 * num_runs:
+        bits += 1
+    return bits
+
+
+@kernel
+def first_bucket(block: int, bits: int) -> int:
+    """A block's runs lie between this bucket and the next empty one."""
+    return (block * 0x9E3779B1 & 0xFFFFFFFF) >> (32 - bits)
+
+
+@kernel
+def block_at(step: Columns, state: StateArrays, scratch: Scratch, group: int, index: int, column: int) -> int:
+    """An entry of a request's table, as it will be after this step."""
+    row = step.rows[index]
+    kept = state.num_blocks[group, row] if step.admission[index] == RUNNING else 0
+    if column < kept:
+        block: int = state.block_ids[group, row, column]
+    else:
+        block = step.new_block_ids[scratch.sources[group, index] + column - kept]
+    return block
