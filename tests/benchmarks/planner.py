@@ -1,4 +1,4 @@
-"""Time per step beside a bare gRPC echo, and against context length. docs/performance.md has the method."""
+"""Time per step beside a bare gRPC echo, against context length, and by layout. docs/performance.md has the method."""
 
 import argparse
 import time
@@ -82,7 +82,7 @@ def stream_table(name, *setup):
     return table
 
 
-def decodes(context, num_reqs=256, num_steps=400, block_size=16):
+def decodes(context, num_reqs=256, num_steps=400, block_size=16, **settings):
     """A first step that brings the tables, then decodes, of which one in `block_size` takes a new block."""
     blocks = count(1)
     lengths = {f"r{row}": context + row for row in range(num_reqs)}
@@ -93,16 +93,34 @@ def decodes(context, num_reqs=256, num_steps=400, block_size=16):
         steps.append(
             step(*(known(each, at, 1, *([] if at % block_size else [[next(blocks)]])) for each, at in positions))
         )
-    return Config(num_blocks=next(blocks), max_model_len=context + num_reqs + num_steps), steps
+    limits = {"num_blocks": next(blocks), "max_model_len": context + num_reqs + num_steps}
+    return Config(**limits, kv_groups=[{"block_size": block_size}], **settings), steps
 
 
 def context_table(*setup):
     shown = (PLANNER, EMBEDDED, GRPC)
     times = measure({context: decodes(context) for context in CONTEXTS}, shown, *setup)
-    table = Table("Context of 256 decodes", *(f"{contender}, p50 us" for contender in shown), box=box.MARKDOWN)
-    for context in CONTEXTS:
-        medians = ((np.median(times[context, each]), np.median(times[CONTEXTS[0], each])) for each in shown)
-        table.add_row(f"{context:,}", *(f"{median:.0f} ({median / shortest:.2f}x)" for median, shortest in medians))
+    return _relative_table("Context of 256 decodes", times, CONTEXTS, shown)
+
+
+def layout_table(*setup):
+    """Contexts start 128 to either side of 1,100 and grow by 200, so their mean is 1,200."""
+    layouts = {
+        "flat": {},
+        "padded": {"profile": "gaudi"},
+        "padded, contiguous": {"profile": "gaudi", "contiguous_pa": True},
+    }
+    loads = {name: decodes(1_100 - 128, num_steps=200, block_size=128, **each) for name, each in layouts.items()}
+    shown = (PLANNER, EMBEDDED, GRPC)
+    return _relative_table("256 decodes, context 1,200", measure(loads, shown, *setup), list(loads), shown)
+
+
+def _relative_table(title, times, loads, shown):
+    """Each load's p50 beside the first one's."""
+    table = Table(title, *(f"{contender}, p50 us" for contender in shown), box=box.MARKDOWN)
+    for load in loads:
+        medians = ((np.median(times[load, each]), np.median(times[loads[0], each])) for each in shown)
+        table.add_row(str(load), *(f"{median:.0f} ({median / first:.2f}x)" for median, first in medians))
     return table
 
 
@@ -120,6 +138,7 @@ def main():
             else:
                 console.print(f"Skipped stream_{name}: it is kept in ../shared/vectors/vllm. Try hybrid.")
         console.print(context_table(options.rounds, sidecar.target, echo))
+        console.print(layout_table(options.rounds, sidecar.target, echo))
 
 
 if __name__ == "__main__":

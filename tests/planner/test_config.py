@@ -1,6 +1,8 @@
 import pytest
 
 from slotwise.client import Config, ConfigError, KVGroup
+from slotwise.planner.attention_dims import AttentionDims
+from slotwise.planner.buckets.settings import Axis, Bucketing
 from slotwise.v1 import planner_pb2 as pb
 
 
@@ -50,7 +52,16 @@ def test_the_json_form_reads_back_unchanged():
     assert Config.from_dict(config.to_dict()) == config
 
 
-@pytest.mark.parametrize(("model", "message"), [(Config, pb.Config), (KVGroup, pb.KvGroup)])
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (Config, pb.Config),
+        (KVGroup, pb.KvGroup),
+        (Bucketing, pb.Bucketing),
+        (Axis, pb.Axis),
+        (AttentionDims, pb.AttentionDims),
+    ],
+)
 def test_the_proto_has_every_setting(model, message):
     assert set(model.model_fields) == set(message.DESCRIPTOR.fields_by_name)
 
