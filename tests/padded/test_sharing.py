@@ -2,9 +2,10 @@
 
 import pytest
 
-from slotwise.client import StepError, connect
+from slotwise.client import Config, Step, StepError, Verifier, connect
 from tests.cases import known, new, step
 from tests.padded.cases import gaudi, planned
+from tests.streams import load_stream, stream_path
 
 WRITER, READER = new("writer", 6, 0, 6, [1, 2]), new("reader", 6, 4, 2, [1, 3])
 
@@ -63,3 +64,19 @@ def test_contiguous_attention_refuses_a_shared_block_and_nothing_changes(other):
 def test_a_prefills_blocks_do_not_lengthen_a_contiguous_list():
     plan = planned(gaudi(contiguous_pa=True), new("d", 1, 1, 1, [2]), new("p", 3, 0, 3, [40]))
     assert plan.batches[-1].shape == (4, 1, 8)
+
+
+@pytest.mark.parametrize(("name", "expected"), [("async_spec", 0), ("preempt", 0), ("chat", 3), ("wide", 22)])
+def test_vllms_own_scheduler_makes_steps_that_row_order_would_get_wrong(name, expected):
+    if not stream_path(name):
+        pytest.skip("the large streams are kept in ../shared")
+    flat, steps = load_stream(name)
+    kept = flat.model_fields_set - {"capture_sizes", "order", "graph_mode", "null_block"}
+    config = Config(profile="gaudi", **{key: getattr(flat, key) for key in kept})
+    planner, verifier, num_reordered = connect("embedded", config), Verifier(config), 0
+    for fields, _ in steps:
+        plan = planner.plan(Step.from_dict(fields))
+        verifier.check(fields, plan)
+        launched = [req_id for batch in plan.batches if batch.phase == "prefill" for req_id in batch.req_ids]
+        num_reordered += launched != plan.req_ids[plan.region_sizes[0] :]
+    assert num_reordered == expected
