@@ -9,7 +9,6 @@ import pytest
 
 from slotwise.analysis.local_sidecar import local_sidecar
 from slotwise.client import Config, KVGroup
-from slotwise.planner.attention_dims import AttentionDims
 from slotwise.planner.buckets.settings import Axis, Bucketing
 from tests.commands import ROOT, needs, needs_torch
 
@@ -62,7 +61,7 @@ def test_curl_calls_plan(running):
 def test_every_setting_and_metric_is_documented(running):
     settings = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in ("config", "padded", "buckets"))
     metrics = (ROOT / "docs" / "sidecar.md").read_text()
-    sections = Config, KVGroup, Bucketing, Axis, AttentionDims
+    sections = Config, KVGroup, Bucketing, Axis
     assert [name for section in sections for name in section.model_fields if f"`{name}`" not in settings] == []
     ours = (name for name, *_ in running.scrape() if name.startswith("slotwise_"))
     names = {re.sub(r"^slotwise_|_(bucket|count|sum)$", "", name) for name in ours}

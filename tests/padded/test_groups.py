@@ -20,7 +20,7 @@ def long_among_fresh(**limits):
         num_blocks=2000,
         max_prefill_batch_size=16,
         prompt_buckets=buckets,
-        attention=LLAMA_8B,
+        **LLAMA_8B,
         **limits,
     )
     return planned(config, *prefills(LONG_AMONG_FRESH))
@@ -58,7 +58,7 @@ def test_a_single_request_over_the_budget_runs_alone_and_is_flagged(grouping):
 
 
 def test_a_kernel_that_is_not_fused_also_holds_scores():
-    config = gaudi(attention={"num_kv_heads": 2, "head_size": 8, "num_heads": 6, "fused": False, "dtype_bytes": 4})
+    config = gaudi(num_kv_heads=2, head_size=8, num_heads=6, fused_attention=False, dtype_bytes=4)
     assert planned(config, *prefills([(5, 0)], 4)).batches[0].attention_bytes == (8 * 8 * 4, 0, 0, 6 * 8 * 8 * 4)
 
 
@@ -80,8 +80,10 @@ limits = st.fixed_dictionaries(
         "max_num_batched_tokens": st.sampled_from([180, 600]),
         "merged_prefill": st.sampled_from([False, False, True]),
         "prefill_memory_budget": st.integers(100, 12_000) | st.none(),
-        "attention": st.just({"num_kv_heads": 1, "head_size": 2, "num_heads": 2})
-        | st.just({"num_kv_heads": 1, "head_size": 2, "num_heads": 2, "fused": False}),
+        "num_kv_heads": st.just(1),
+        "head_size": st.just(2),
+        "num_heads": st.just(2),
+        "fused_attention": st.booleans(),
         "launch_cost": st.sampled_from([256, 10, 0]),
         "attention_parity_tokens": st.sampled_from([30_000, 20]),
         "num_blocks": st.just(200),
@@ -90,7 +92,7 @@ limits = st.fixed_dictionaries(
 
 
 def memory(config, rows, query, blocks):
-    keys, fused = 4 * blocks + query, config.attention.fused
+    keys, fused = 4 * blocks + query, config.fused_attention
     bias = rows * query * keys * 2 if blocks or config.merged_prefill or not fused else 0
     copies = 2 * rows * (4 * blocks + keys) * 2 * 2 if blocks else 0
     return bias + copies + (0 if fused else 2 * bias)

@@ -38,7 +38,8 @@ def random_config(rng):
         max_cudagraph_capture_size=rng.choice([None, 12]),
         prefill_grouping=rng.choice(["greedy", "cheapest"]),
         prefill_memory_budget=rng.choice([None, 2000, 10**6]),
-        attention={"num_kv_heads": 1, "head_size": 2},
+        num_kv_heads=1,
+        head_size=2,
         **rng.choice([listed, {"bucketing": {"strategy": rng.choice(["exp", "lin", "pad", "none"])}}]),
     )
 

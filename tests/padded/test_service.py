@@ -35,9 +35,7 @@ def test_a_sidecar_gives_the_embedded_plans_and_so_does_falling_back(sidecar, se
 
 
 def test_metrics_hold_the_totals_worked_out_by_hand_and_the_live_verifier_agrees():
-    settings = gaudi(
-        attention=LLAMA_8B, prefill_memory_budget=1000, graph_bypass="with_context", max_cudagraph_capture_size=16
-    )
+    settings = gaudi(**LLAMA_8B, prefill_memory_budget=1000, graph_bypass="with_context", max_cudagraph_capture_size=16)
     with local_sidecar("--verify") as running, connect(running.target, settings, fallback=False) as planner:
         planner.plan(step(*REQUESTS))
         eventually(lambda: running.scrape()["slotwise_verified_steps_total", "passed"])
@@ -60,7 +58,7 @@ def test_metrics_hold_the_totals_worked_out_by_hand_and_the_live_verifier_agrees
 
 
 def test_stateless_calls_give_the_embedded_plan(sidecar, http):
-    fields = SMALL | {"profile": "gaudi", "attention": LLAMA_8B, "prefill_memory_budget": 2**33}
+    fields = SMALL | {"profile": "gaudi", **LLAMA_8B, "prefill_memory_budget": 2**33}
     fields |= {"bucketing": {"strategy": "lin", "decode_bs": {"min": 2}}, "prompt_buckets": [[1, 32, 0], [1, 32, 2]]}
     expected = planned(Config(**fields), *REQUESTS).to_dict()
     assert http.post("/v1/plan", json={"config": fields, "requests": REQUESTS}).json() == expected

@@ -24,7 +24,7 @@ def test_a_prefix_hit_runs_after_the_prefill_that_fills_it(grouping):
 
 
 def test_cheapest_does_not_put_a_reader_in_its_writers_pass():
-    budget = {"prefill_memory_budget": 2**40, "attention": {"num_kv_heads": 1, "head_size": 1}}
+    budget = {"prefill_memory_budget": 2**40, "num_kv_heads": 1, "head_size": 1}
     config = gaudi(prefill_grouping="cheapest", max_prefill_batch_size=4, **budget)
     second = new("second", 6, 4, 2, [1, 4])
     assert launches(config, READER, WRITER, second) == [("prefill", "writer"), ("prefill", "reader", "second")]

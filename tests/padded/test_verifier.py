@@ -9,7 +9,7 @@ from slotwise.client import PaddedBatch, VerificationError, verify
 from tests.cases import new
 from tests.padded.cases import LLAMA_8B, gaudi, planned
 
-SETTINGS = {"max_prefill_batch_size": 4, "num_spec_tokens": 1, "attention": LLAMA_8B}
+SETTINGS = {"max_prefill_batch_size": 4, "num_spec_tokens": 1, **LLAMA_8B}
 REQUESTS = [
     new("d", 5, 7, 2, [3, 7, 8], draft=1),
     new("c", 1, 2, 1, [11]),

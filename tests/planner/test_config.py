@@ -1,7 +1,6 @@
 import pytest
 
 from slotwise.client import Config, ConfigError, KVGroup
-from slotwise.planner.attention_dims import AttentionDims
 from slotwise.planner.buckets.settings import Axis, Bucketing
 from slotwise.v1 import planner_pb2 as pb
 
@@ -59,7 +58,6 @@ def test_the_json_form_reads_back_unchanged():
         (KVGroup, pb.KvGroup),
         (Bucketing, pb.Bucketing),
         (Axis, pb.Axis),
-        (AttentionDims, pb.AttentionDims),
     ],
 )
 def test_the_proto_has_every_setting(model, message):

@@ -28,7 +28,7 @@ class PlanRequest(_message.Message):
     def __init__(self, config: _Optional[_Union[Config, _Mapping]] = ..., requests: _Optional[_Iterable[_Union[Request, _Mapping]]] = ..., agreed: _Optional[_Union[Agreed, _Mapping]] = ...) -> None: ...
 
 class Config(_message.Message):
-    __slots__ = ("profile", "model", "engine_id", "rank", "num_blocks", "null_block", "kv_groups", "slot_dtype", "max_num_seqs", "max_num_batched_tokens", "max_model_len", "max_tracked_requests", "num_spec_tokens", "async_spec", "order", "decode_threshold", "graph_rule", "graph_mode", "max_cudagraph_capture_size", "performance_mode", "capture_sizes", "layout", "max_prefill_batch_size", "merged_prefill", "contiguous_pa", "always_one_logit", "graph_bypass", "prefill_grouping", "launch_cost", "attention_parity_tokens", "prefill_memory_budget", "attention", "bucketing", "prompt_buckets", "decode_buckets", "bucket_file")
+    __slots__ = ("profile", "model", "engine_id", "rank", "num_blocks", "null_block", "kv_groups", "slot_dtype", "max_num_seqs", "max_num_batched_tokens", "max_model_len", "max_tracked_requests", "num_spec_tokens", "async_spec", "order", "decode_threshold", "graph_rule", "graph_mode", "max_cudagraph_capture_size", "performance_mode", "capture_sizes", "layout", "max_prefill_batch_size", "merged_prefill", "contiguous_pa", "always_one_logit", "graph_bypass", "prefill_grouping", "launch_cost", "attention_parity_tokens", "prefill_memory_budget", "head_size", "bucketing", "prompt_buckets", "decode_buckets", "bucket_file", "num_kv_heads", "num_heads", "dtype_bytes", "fused_attention")
     PROFILE_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     ENGINE_ID_FIELD_NUMBER: _ClassVar[int]
@@ -60,11 +60,15 @@ class Config(_message.Message):
     LAUNCH_COST_FIELD_NUMBER: _ClassVar[int]
     ATTENTION_PARITY_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PREFILL_MEMORY_BUDGET_FIELD_NUMBER: _ClassVar[int]
-    ATTENTION_FIELD_NUMBER: _ClassVar[int]
+    HEAD_SIZE_FIELD_NUMBER: _ClassVar[int]
     BUCKETING_FIELD_NUMBER: _ClassVar[int]
     PROMPT_BUCKETS_FIELD_NUMBER: _ClassVar[int]
     DECODE_BUCKETS_FIELD_NUMBER: _ClassVar[int]
     BUCKET_FILE_FIELD_NUMBER: _ClassVar[int]
+    NUM_KV_HEADS_FIELD_NUMBER: _ClassVar[int]
+    NUM_HEADS_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FUSED_ATTENTION_FIELD_NUMBER: _ClassVar[int]
     profile: str
     model: str
     engine_id: str
@@ -96,26 +100,16 @@ class Config(_message.Message):
     launch_cost: int
     attention_parity_tokens: int
     prefill_memory_budget: int
-    attention: AttentionDims
+    head_size: int
     bucketing: Bucketing
     prompt_buckets: _containers.RepeatedCompositeFieldContainer[Bucket]
     decode_buckets: _containers.RepeatedCompositeFieldContainer[Bucket]
     bucket_file: str
-    def __init__(self, profile: _Optional[str] = ..., model: _Optional[str] = ..., engine_id: _Optional[str] = ..., rank: _Optional[int] = ..., num_blocks: _Optional[int] = ..., null_block: _Optional[int] = ..., kv_groups: _Optional[_Iterable[_Union[KvGroup, _Mapping]]] = ..., slot_dtype: _Optional[str] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_tracked_requests: _Optional[int] = ..., num_spec_tokens: _Optional[int] = ..., async_spec: bool = ..., order: _Optional[str] = ..., decode_threshold: _Optional[int] = ..., graph_rule: _Optional[str] = ..., graph_mode: _Optional[str] = ..., max_cudagraph_capture_size: _Optional[int] = ..., performance_mode: _Optional[str] = ..., capture_sizes: _Optional[_Iterable[int]] = ..., layout: _Optional[str] = ..., max_prefill_batch_size: _Optional[int] = ..., merged_prefill: bool = ..., contiguous_pa: bool = ..., always_one_logit: bool = ..., graph_bypass: _Optional[str] = ..., prefill_grouping: _Optional[str] = ..., launch_cost: _Optional[int] = ..., attention_parity_tokens: _Optional[int] = ..., prefill_memory_budget: _Optional[int] = ..., attention: _Optional[_Union[AttentionDims, _Mapping]] = ..., bucketing: _Optional[_Union[Bucketing, _Mapping]] = ..., prompt_buckets: _Optional[_Iterable[_Union[Bucket, _Mapping]]] = ..., decode_buckets: _Optional[_Iterable[_Union[Bucket, _Mapping]]] = ..., bucket_file: _Optional[str] = ...) -> None: ...
-
-class AttentionDims(_message.Message):
-    __slots__ = ("num_kv_heads", "head_size", "dtype_bytes", "fused", "num_heads")
-    NUM_KV_HEADS_FIELD_NUMBER: _ClassVar[int]
-    HEAD_SIZE_FIELD_NUMBER: _ClassVar[int]
-    DTYPE_BYTES_FIELD_NUMBER: _ClassVar[int]
-    FUSED_FIELD_NUMBER: _ClassVar[int]
-    NUM_HEADS_FIELD_NUMBER: _ClassVar[int]
     num_kv_heads: int
-    head_size: int
-    dtype_bytes: int
-    fused: bool
     num_heads: int
-    def __init__(self, num_kv_heads: _Optional[int] = ..., head_size: _Optional[int] = ..., dtype_bytes: _Optional[int] = ..., fused: bool = ..., num_heads: _Optional[int] = ...) -> None: ...
+    dtype_bytes: int
+    fused_attention: bool
+    def __init__(self, profile: _Optional[str] = ..., model: _Optional[str] = ..., engine_id: _Optional[str] = ..., rank: _Optional[int] = ..., num_blocks: _Optional[int] = ..., null_block: _Optional[int] = ..., kv_groups: _Optional[_Iterable[_Union[KvGroup, _Mapping]]] = ..., slot_dtype: _Optional[str] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_tracked_requests: _Optional[int] = ..., num_spec_tokens: _Optional[int] = ..., async_spec: bool = ..., order: _Optional[str] = ..., decode_threshold: _Optional[int] = ..., graph_rule: _Optional[str] = ..., graph_mode: _Optional[str] = ..., max_cudagraph_capture_size: _Optional[int] = ..., performance_mode: _Optional[str] = ..., capture_sizes: _Optional[_Iterable[int]] = ..., layout: _Optional[str] = ..., max_prefill_batch_size: _Optional[int] = ..., merged_prefill: bool = ..., contiguous_pa: bool = ..., always_one_logit: bool = ..., graph_bypass: _Optional[str] = ..., prefill_grouping: _Optional[str] = ..., launch_cost: _Optional[int] = ..., attention_parity_tokens: _Optional[int] = ..., prefill_memory_budget: _Optional[int] = ..., head_size: _Optional[int] = ..., bucketing: _Optional[_Union[Bucketing, _Mapping]] = ..., prompt_buckets: _Optional[_Iterable[_Union[Bucket, _Mapping]]] = ..., decode_buckets: _Optional[_Iterable[_Union[Bucket, _Mapping]]] = ..., bucket_file: _Optional[str] = ..., num_kv_heads: _Optional[int] = ..., num_heads: _Optional[int] = ..., dtype_bytes: _Optional[int] = ..., fused_attention: bool = ...) -> None: ...
 
 class Bucketing(_message.Message):
     __slots__ = ("strategy", "prompt_bs", "prompt_query", "prompt_ctx", "decode_bs", "decode_block", "lin_includes_max", "skip_decode_block_clamp", "slice_size", "slice_threshold")

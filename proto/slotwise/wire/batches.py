@@ -142,7 +142,7 @@ def _read_padded_batch(reader: Reader, config: Config, delta: Delta) -> PaddedBa
         shape=(rows, query, blocks),
         contiguous=bool(contiguous),
         bucket_miss=reader.choice(_MISSES, miss),
-        attention_bytes=AttentionBytes(*memory) if config.attention and not is_decode else None,
+        attention_bytes=AttentionBytes(*memory) if config.num_kv_heads and not is_decode else None,
         over_budget=bool(over_budget),
         num_tokens=num_tokens,
         token_indices=reader.array(INT64, size).reshape(rows, query),

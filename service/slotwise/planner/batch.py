@@ -146,7 +146,7 @@ class PaddedBatch(_Requests):
     shape: Bucket
     contiguous: bool  # Block `x` is at index `x` of `block_list`, so attention may read a slice of the cache.
     bucket_miss: BucketMiss | None
-    attention_bytes: AttentionBytes | None  # For a prefill, if the config has `attention`.
+    attention_bytes: AttentionBytes | None  # For a prefill, if the config has `num_kv_heads`.
     over_budget: bool
     _block_size: int = field(repr=False)
 

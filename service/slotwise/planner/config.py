@@ -6,17 +6,17 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import Field, StrictBool, StrictInt, ValidationInfo, field_validator, model_validator
 
 from slotwise.planner import limits
-from slotwise.planner.attention_dims import AttentionDims
 from slotwise.planner.buckets.settings import Bucket, Bucketing, Capacity
 from slotwise.planner.buckets.warmed import generate_decode_buckets, generate_prompt_buckets
 from slotwise.planner.capture_sizes import at_most, default_capture_sizes
 from slotwise.planner.errors import ConfigError, brief
 from slotwise.planner.kv_group import KVGroup
 from slotwise.planner.profiles import PROFILES, foreign_settings
-from slotwise.planner.schema import Label, Natural, Positive, Section
+from slotwise.planner.schema import Label, Natural, Positive, Section, sent_if_set
 
 AnyConfig = TypeVar("AnyConfig", bound="Config")
 Order = Literal["three_region", "four_region", "decode_first", "sorted", "none"]
+Dimension = Annotated[Positive, Field(le=limits.MAX_ATTENTION_DIMENSION)]
 Buckets = Annotated[
     tuple[tuple[Positive, Positive, Natural], ...], Field(max_length=limits.MAX_BUCKETS, fail_fast=True)
 ]
@@ -70,6 +70,7 @@ class Config(Section):
     engine_id: Label = ""
     rank: Annotated[Natural, Field(le=limits.MAX_RANK)] = 0
 
+    head_size: Dimension | None = sent_if_set(None)
     num_blocks: Positive
     null_block: Natural | None = _by_profile("null_block")
     kv_groups: Annotated[tuple[KVGroup, ...], Field(min_length=1, max_length=limits.MAX_KV_GROUPS)] = _by_profile(
@@ -108,7 +109,10 @@ class Config(Section):
     launch_cost: Natural = 256
     attention_parity_tokens: Positive = 30_000
     prefill_memory_budget: Annotated[StrictInt, Field(ge=1, le=limits.MAX_MEMORY_BUDGET)] | None = None
-    attention: AttentionDims | None = None
+    num_kv_heads: Dimension | None = None
+    num_heads: Dimension | None = None
+    dtype_bytes: Annotated[Positive, Field(le=8)] = 2
+    fused_attention: StrictBool = True
     bucketing: Bucketing = Bucketing()
     bucket_file: str | None = Field(default=None, exclude=True)
     prompt_buckets: Buckets = _generated(generate_prompt_buckets)
@@ -226,8 +230,10 @@ def _check_padded(config: Config) -> None:
         raise ConfigError(problem, "kv_groups")
     if config.contiguous_pa and config.num_blocks >= limits.MAX_BLOCK_LIST_ENTRIES:
         raise ConfigError(f"must be below {limits.MAX_BLOCK_LIST_ENTRIES} under contiguous_pa", "num_blocks")
-    if config.prefill_memory_budget and not config.attention:
-        raise ConfigError("is required with prefill_memory_budget: num_kv_heads and head_size", "attention")
+    if config.prefill_memory_budget or config.num_kv_heads:
+        for name in ("num_kv_heads", "head_size", *([] if config.fused_attention else ["num_heads"])):
+            if getattr(config, name) is None:
+                raise ConfigError("is required to work out the memory of a prefill", name)
     for name in ("prompt_buckets", "decode_buckets"):
         if not getattr(config, name) and config.bucketing.strategy != "none":
             problem = "has none that suit block_size, max_model_len and max_num_batched_tokens"

@@ -70,7 +70,7 @@ class CutScratch(NamedTuple):
 
 
 def padded_settings_of(config: Config) -> PaddedSettings:
-    capacity, dims = config.capacity, config.attention
+    capacity = config.capacity
     return PaddedSettings(
         block_size=capacity.block_size,
         num_blocks=config.num_blocks,
@@ -89,9 +89,9 @@ def padded_settings_of(config: Config) -> PaddedSettings:
         launch_cost=config.launch_cost,
         attention_parity_tokens=config.attention_parity_tokens,
         memory_budget=config.prefill_memory_budget or 0,
-        dtype_bytes=dims.dtype_bytes if dims else 0,
-        kv_width=dims.num_kv_heads * dims.head_size if dims else 0,
-        num_unfused_heads=(dims.num_heads or 0) if dims and not dims.fused else 0,
+        dtype_bytes=config.dtype_bytes,
+        kv_width=(config.num_kv_heads or 0) * (config.head_size or 0),
+        num_unfused_heads=0 if config.fused_attention else config.num_heads or 0,
         prompt_buckets=np.array(config.prompt_buckets, np.int64).reshape(-1, 3),
         decode_buckets=np.array(config.decode_buckets, np.int64).reshape(-1, 3),
     )

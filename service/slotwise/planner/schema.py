@@ -26,3 +26,8 @@ class Section(BaseModel):
     @classmethod
     def _null_is_default(cls, key: str) -> bool:
         return key in cls.model_fields and key != "null_block"
+
+
+def sent_if_set(default: Any) -> Any:
+    """A field that the JSON form leaves out at its default, so that a sidecar without the feature takes the config."""
+    return Field(default=default, exclude_if=lambda value: value == default)

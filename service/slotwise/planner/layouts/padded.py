@@ -68,7 +68,7 @@ class PaddedLayout:
         if not sized.is_warmed:
             largest = self._largest_decode if sized.is_decode else self._largest_prompt
             miss = why_missed(largest, (sized.needed_rows, sized.needed_query, sized.needed_blocks))
-        if config.attention and not sized.is_decode:
+        if config.num_kv_heads and not sized.is_decode:
             memory = AttentionBytes(*(min(part, _MOST_BYTES) for part in attention_bytes(self._settings, *shape)))
         batch = PaddedBatch(
             delta.req_ids,

@@ -123,18 +123,18 @@ def _verify_graph(config: Config, batch: PaddedBatch) -> None:
 
 
 def _verify_memory(config: Config, batch: PaddedBatch) -> None:
-    dims, (rows, query, blocks) = config.attention, batch.shape
+    rows, query, blocks = batch.shape
     expected = []
-    if dims and batch.phase == "prefill":
+    if config.num_kv_heads and config.head_size and batch.phase == "prefill":
         context = blocks * config.kv_groups[0].block_size
         bias = rows * query * (context + query)
-        kv_copies = [2 * rows * keys * dims.num_kv_heads * dims.head_size for keys in (context, context + query)]
+        kv_copies = [2 * rows * keys * config.num_kv_heads * config.head_size for keys in (context, context + query)]
         elements = [
-            0 if dims.fused and not context and not config.merged_prefill else bias,
+            0 if config.fused_attention and not context and not config.merged_prefill else bias,
             *(kv_copies if context else [0, 0]),
-            0 if dims.fused else bias * (dims.num_heads or 0),
+            0 if config.fused_attention else bias * (config.num_heads or 0),
         ]
-        expected = [min(count * dims.dtype_bytes, 2**63 - 1) for count in elements]
+        expected = [min(count * config.dtype_bytes, 2**63 - 1) for count in elements]
     equal("attention_bytes", list(batch.attention_bytes or ()), expected)
     budget = config.prefill_memory_budget
     equal("over_budget", [batch.over_budget], [budget is not None and sum(expected) > budget])
