@@ -116,7 +116,7 @@ def test_contiguous_attention_is_the_default_without_prefix_caching(variables, e
 )
 def test_a_bad_variable_is_named(name, value):
     with pytest.raises(ConfigError, match=f"^{name}: "):
-        read_gaudi_env({name: value})
+        read_gaudi_env(LINEAR | {name: value})
 
 
 @pytest.mark.parametrize(
@@ -172,3 +172,13 @@ def test_data_parallel_padding_is_refused():
     for call in (lambda: planner.plan(agreed), lambda: planner.dispatch(step()), lambda: dispatch(gaudi(), 4)):
         with pytest.raises(StepError, match="only in the flat layout"):
             call()
+
+
+def test_variables_that_are_unset_or_unheeded_set_nothing():
+    settings = read_gaudi_env({"VLLM_DECODE_BS_BUCKET_STEP": "0", "VLLM_DECODE_BS_BUCKET_PAD_PERCENT": "60"})
+    assert (settings.keys(), settings["bucketing"]["decode_bs"]) == ({"profile", "bucketing"}, {})
+
+
+def test_the_limit_counts_only_buckets_within_the_token_budget():
+    config = Config(**read_gaudi_env(LINEAR | {"VLLM_PROMPT_BS_BUCKET_MAX": "5"}), num_blocks=4096)
+    assert len(config.prompt_buckets) == 145_470

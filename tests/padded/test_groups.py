@@ -163,3 +163,9 @@ def test_cheapest_finds_the_best_partition_of_fresh_prompts(queries, launch_cost
     )
     plan = planned(config, *prefills([(query, 0) for query in queries], 4))
     assert cost(config, [batch.shape for batch in plan.batches]) == pytest.approx(best)
+
+
+def test_without_bucketing_cheapest_may_use_any_shape():
+    settings = {"bucketing": {"strategy": "none"}, "max_prefill_batch_size": 4, "prefill_grouping": "cheapest"}
+    plan = planned(Config(profile="gaudi", num_blocks=8, **settings), *prefills([(100, 0)] * 4))
+    assert groups(plan) == [([0, 1, 2, 3], (4, 100, 0))]

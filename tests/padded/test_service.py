@@ -120,7 +120,9 @@ def test_buckets_prints_the_shapes_and_the_gaps(tmp_path):
 
 @pytest.mark.parametrize(("strategy", "counts"), [("exp", [120, 87]), ("pad", [303, 266]), ("lin", [16321, 2390])])
 def test_buckets_reads_the_variables_when_asked(tmp_path, strategy, counts):
-    (tmp_path / "config.json").write_text('{"num_blocks": 4096, "max_model_len": 32768}')
+    (tmp_path / "config.json").write_text(
+        '{"num_blocks": 4096, "max_model_len": 32768, "bucketing": {"decode_bs": {}}}'
+    )
     arguments = "buckets", "--json", "--gaudi-env", "--config", tmp_path / "config.json"
     report = json.loads(slotwise(*arguments, VLLM_BUCKETING_STRATEGY=strategy).stdout)
     assert [len(report["prompt_buckets"]), len(report["decode_buckets"])] == counts

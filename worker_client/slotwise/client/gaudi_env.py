@@ -9,6 +9,7 @@ from slotwise.planner.errors import ConfigError, brief
 
 _AXES = [name for name, field in Bucketing.model_fields.items() if field.annotation is Axis]
 _STRATEGIES = ("exp", "lin", "pad")
+_HEEDED_BY_EXP = ("VLLM_PROMPT_QUERY_BUCKET_MIN", "VLLM_PROMPT_CTX_BUCKET_MAX")
 
 
 def read_gaudi_env(environ: Mapping[str, str] = os.environ, *, prefix_caching: bool = True) -> dict[str, Any]:
@@ -22,13 +23,14 @@ def read_gaudi_env(environ: Mapping[str, str] = os.environ, *, prefix_caching: b
     if _is_true(environ.get("PT_HPU_SDPA_QKV_SLICE_MODE_FWD", "")):
         bucketing["slice_size"] = _number(environ, "PT_HPU_SDPA_BC_FACTOR", 1) or 1024
         bucketing["slice_threshold"] = _number(environ, "VLLM_FUSEDSDPA_SLIDE_THLD", 0)
-    settings = {
-        "profile": "gaudi",
-        "max_prefill_batch_size": _number(environ, "VLLM_PROMPT_BS_BUCKET_MAX", 1) or 1,
-        "merged_prefill": _is_true(environ.get("VLLM_MERGED_PREFILL", "")),
-        "contiguous_pa": _is_true(environ.get("VLLM_CONTIGUOUS_PA", str(not prefix_caching))),
-        "bucketing": bucketing,
-    }
+    settings: dict[str, Any] = {"profile": "gaudi", "bucketing": bucketing}
+    if not prefix_caching:
+        settings["contiguous_pa"] = True
+    for setting in ("merged_prefill", "contiguous_pa"):
+        if (value := environ.get(f"VLLM_{setting.upper()}")) is not None:
+            settings[setting] = _is_true(value)
+    if rows := _number(environ, "VLLM_PROMPT_BS_BUCKET_MAX", 1):
+        settings["max_prefill_batch_size"] = rows
     if (path := environ.get("VLLM_BUCKETING_FROM_FILE")) and bucketing["strategy"] != "none":
         settings["bucket_file"] = path
     return settings
@@ -46,11 +48,12 @@ def _strategy(environ: Mapping[str, str]) -> str:
 
 
 def _axis(environ: Mapping[str, str], axis: str) -> dict[str, int]:
-    overrides = {}
-    for bound in Axis.model_fields:
+    overrides, strategy = {}, _strategy(environ)
+    for bound in Axis.model_fields if strategy == "pad" else ("min", "step", "max"):
         name = f"VLLM_{axis}_BUCKET_{bound}".upper()
-        # The exponential strategy knows only the newer name.
-        if name not in environ and _strategy(environ) != "exp":
+        if strategy not in ("lin", "pad") and name not in _HEEDED_BY_EXP:
+            continue
+        if name not in environ and strategy != "exp":
             name = name.replace("PROMPT_QUERY", "PROMPT_SEQ")
         if (value := _number(environ, name, int(bound == "step"))) is not None:
             overrides[bound] = value

@@ -32,6 +32,8 @@ def prompt_axes(capacity: Capacity, bucketing: Bucketing) -> tuple[list[int], li
     rows = _Bounds(1, 1, seqs, ceil_div(seqs, 4)).under(bucketing.prompt_bs)
     query = _Bounds(size, size, budget, ceil_div(budget, 4)).under(bucketing.prompt_query)
     room = capacity.max_model_len - query.min
+    if room < 0 and bucketing.prompt_ctx.max is None and bucketing.strategy == "lin":
+        raise ConfigError(f"is below the shortest query bucket, {query.min}", "max_model_len")
     step, most = (1, room // size) if bucketing.strategy == "lin" else (2, ceil_div(room, size))
     if capacity.merged_prefill:
         query = query._replace(step=query.step * _MERGED_STEP_FACTOR, max=budget)
@@ -48,7 +50,7 @@ def decode_axes(capacity: Capacity, bucketing: Bucketing) -> tuple[list[int], li
     """Rows and blocks."""
     make = _exponential_decode_axes if bucketing.strategy == "exp" else _stepped_decode_axes
     rows, blocks = make(capacity, bucketing)
-    if capacity.contiguous_pa and max(blocks, default=0) < capacity.num_blocks:
+    if capacity.contiguous_pa and blocks[-1] < capacity.num_blocks:
         blocks.append(capacity.num_blocks)
     return rows, blocks
 
@@ -99,7 +101,11 @@ def _values(bounds: _Bounds, bucketing: Bucketing, axis: str) -> list[int]:
     if bucketing.strategy == "pad":
         return padding_aware(*bounds)
     values = linear(bounds.min, bounds.step, bounds.max)
-    return sorted({*values, bounds.max}) if bucketing.lin_includes_max else values
+    if bucketing.lin_includes_max:
+        return sorted({*values, bounds.max})
+    if not values:
+        raise ConfigError(f"no step of {bounds.step} lies between {bounds.min} and {bounds.max}", f"bucketing.{axis}")
+    return values
 
 
 def _log2(value: int) -> int:

@@ -55,15 +55,16 @@ def _greedy_group_gaps(config: Config) -> Iterator[Gap]:
     settings, budget = padded_settings_of(config), config.max_num_batched_tokens
     for rows in range(2, min(config.max_prefill_batch_size, config.max_num_seqs) + 1):
         covered = max((query for count, query, _ in config.prompt_buckets if count >= rows), default=0)
-        queries = range(covered + 1, min(budget // rows, _longest_request(config)) + 1)
-        shapes = ((query, prompt_shape(settings, rows, query, 0)) for query in queries)
-        merged = [
-            query
-            for query, (count, padded, *_) in shapes
-            if count <= config.max_prefill_batch_size and count * padded <= budget
-        ]
-        if merged:
-            yield Gap("prefill", (rows, rows), (merged[0], merged[-1]), (0, 0), False)
+        padded_rows = prompt_shape(settings, rows, covered + 1, 0)[0]
+        if padded_rows > config.max_prefill_batch_size:
+            continue
+        queries = range(covered + 1, min(budget // padded_rows, _longest_request(config)) + 1)
+        lowest, highest = (
+            next((query for query in each if padded_rows * prompt_shape(settings, rows, query, 0)[1] <= budget), 0)
+            for each in (queries, reversed(queries))
+        )
+        if lowest:
+            yield Gap("prefill", (rows, rows), (lowest, highest), (0, 0), False)
 
 
 def _decode_gaps(config: Config) -> Iterator[Gap]:

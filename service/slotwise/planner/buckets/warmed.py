@@ -1,6 +1,7 @@
 """From axes, or from a file's triples, to the buckets that a worker warms."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from itertools import product
 
@@ -11,14 +12,25 @@ from slotwise.planner.limits import MAX_BUCKETS
 
 
 def generate_prompt_buckets(capacity: Capacity, bucketing: Bucketing) -> tuple[Bucket, ...]:
-    rows, queries, contexts = _bounded("prompt", *prompt_axes(capacity, bucketing))
-    shapes = [(query, context) for query in queries for context in contexts[:-1]]
-    shapes += _longest_contexts(queries, contexts[-1], capacity, bucketing)
-    return usable_prompt_buckets(((count, *shape) for count in rows for shape in shapes), capacity, bucketing)
+    rows, queries, contexts = prompt_axes(capacity, bucketing)
+    budget = capacity.max_num_batched_tokens
+    # For each query, the row counts that the token budget allows.
+    fitting = [bisect_right(rows, 1 if capacity.merged_prefill else budget // max(query, 1)) for query in queries]
+    _require_few("prompt", sum(fitting) * len(contexts))
+    buckets = (
+        (count, query, context)
+        for (query, longest), end in zip(
+            _longest_contexts(queries, contexts, capacity, bucketing), fitting, strict=True
+        )
+        for count in rows[:end]
+        for context in (*contexts[:-1], longest)
+    )
+    return usable_prompt_buckets(buckets, capacity, bucketing)
 
 
 def generate_decode_buckets(capacity: Capacity, bucketing: Bucketing) -> tuple[Bucket, ...]:
-    rows, blocks = _bounded("decode", *decode_axes(capacity, bucketing))
+    rows, blocks = decode_axes(capacity, bucketing)
+    _require_few("decode", len(rows) * len(blocks))
     return usable_decode_buckets(product(rows, [1], blocks), capacity)
 
 
@@ -51,10 +63,10 @@ def usable_decode_buckets(buckets: Iterable[Bucket], capacity: Capacity) -> tupl
 
 
 def _longest_contexts(
-    queries: list[int], longest: int, capacity: Capacity, bucketing: Bucketing
+    queries: list[int], contexts: list[int], capacity: Capacity, bucketing: Bucketing
 ) -> Iterator[tuple[int, int]]:
     """For a long model, each query's last context is what the model's length leaves beside it."""
-    limit = bucketing.prompt_ctx.max
+    limit, longest = bucketing.prompt_ctx.max, contexts[-1]
     for query in queries:
         edge = (capacity.max_model_len - query) // capacity.block_size
         if capacity.max_model_len >= LONG_CONTEXT and 0 <= edge < (math.inf if limit is None else limit):
@@ -62,10 +74,7 @@ def _longest_contexts(
         yield query, longest
 
 
-def _bounded(phase: str, *axes: list[int]) -> tuple[list[int], ...]:
-    if (count := math.prod(map(len, axes))) > MAX_BUCKETS:
+def _require_few(phase: str, count: int) -> None:
+    if count > MAX_BUCKETS:
         problem = f"would make {count} {phase} buckets, above the limit of {MAX_BUCKETS}; take larger steps"
         raise ConfigError(problem, "bucketing")
-    if not count:
-        raise ConfigError(f"an axis of the {phase} buckets has no value between its min and max", "bucketing")
-    return axes

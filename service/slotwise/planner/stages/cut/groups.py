@@ -90,7 +90,7 @@ def _best_cuts(step: Columns, settings: PaddedSettings, prefills: Int32s, cut: C
             rows, query, blocks, is_warmed = prompt_shape(settings, need[0], need[1], need[2])
             if start < end - 1:
                 # No longer group can mend any of these.
-                if not is_warmed or need[0] > settings.max_prefill_batch_size:
+                if (len(settings.prompt_buckets) and not is_warmed) or need[0] > settings.max_prefill_batch_size:
                     break
                 if (need[2] and not settings.memory_budget) or waves[prefills[start]] != waves[prefills[end - 1]]:
                     break
