@@ -47,7 +47,15 @@ def _settings(config: Path | None, gaudi_env: bool) -> dict[str, Any]:
     from slotwise.client import read_gaudi_env
 
     with _reporting(config):
-        return (read_gaudi_env() if gaudi_env else {}) | (read_json_object(config) if config else {})
+        variables, file = read_gaudi_env() if gaudi_env else {}, read_json_object(config) if config else {}
+    settings: dict[str, Any] = _merged(variables, file)
+    return settings
+
+
+def _merged(under: Any, over: Any) -> Any:
+    if not isinstance(under, dict) or not isinstance(over, dict):
+        return over
+    return under | {key: _merged(under.get(key), value) for key, value in over.items()}
 
 
 @app.callback()
@@ -97,7 +105,9 @@ def replay(
     file: Annotated[
         Path | None, typer.Argument(help="A recording, an Azure CSV or a Mooncake trace. Default: a built-in workload.")
     ] = None,
-    profile: Annotated[str | None, _flag("profile", "cuda (the default), cuda-v2 or gaudi.")] = None,
+    profile: Annotated[
+        str | None, _flag("profile", "cuda (the default), cuda-v2, gaudi, ascend or ascend-310p.")
+    ] = None,
     config: ConfigFile = None,
     target: Annotated[
         str | None, _flag("target", "A sidecar's address, or embedded. Default: start a sidecar.")

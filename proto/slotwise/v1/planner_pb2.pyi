@@ -28,7 +28,7 @@ class PlanRequest(_message.Message):
     def __init__(self, config: _Optional[_Union[Config, _Mapping]] = ..., requests: _Optional[_Iterable[_Union[Request, _Mapping]]] = ..., agreed: _Optional[_Union[Agreed, _Mapping]] = ...) -> None: ...
 
 class Config(_message.Message):
-    __slots__ = ("profile", "model", "engine_id", "rank", "num_blocks", "null_block", "kv_groups", "slot_dtype", "max_num_seqs", "max_num_batched_tokens", "max_model_len", "max_tracked_requests", "num_spec_tokens", "async_spec", "order", "decode_threshold", "graph_rule", "graph_mode", "max_cudagraph_capture_size", "performance_mode", "capture_sizes", "layout", "max_prefill_batch_size", "merged_prefill", "contiguous_pa", "always_one_logit", "graph_bypass", "prefill_grouping", "launch_cost", "attention_parity_tokens", "prefill_memory_budget", "head_size", "bucketing", "prompt_buckets", "decode_buckets", "bucket_file", "num_kv_heads", "num_heads", "dtype_bytes", "fused_attention")
+    __slots__ = ("profile", "model", "engine_id", "rank", "num_blocks", "null_block", "kv_groups", "slot_dtype", "max_num_seqs", "max_num_batched_tokens", "max_model_len", "max_tracked_requests", "num_spec_tokens", "async_spec", "order", "decode_threshold", "graph_rule", "graph_mode", "max_cudagraph_capture_size", "performance_mode", "capture_sizes", "layout", "max_prefill_batch_size", "merged_prefill", "contiguous_pa", "always_one_logit", "graph_bypass", "prefill_grouping", "launch_cost", "attention_parity_tokens", "prefill_memory_budget", "head_size", "bucketing", "prompt_buckets", "decode_buckets", "bucket_file", "num_kv_heads", "num_heads", "dtype_bytes", "fused_attention", "pcp_size", "pcp_rank", "pcp_split", "dcp_size", "dcp_rank", "cp_interleave", "mla", "spec_method", "chunked_prefill", "sequence_parallel_size")
     PROFILE_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     ENGINE_ID_FIELD_NUMBER: _ClassVar[int]
@@ -69,6 +69,16 @@ class Config(_message.Message):
     NUM_HEADS_FIELD_NUMBER: _ClassVar[int]
     DTYPE_BYTES_FIELD_NUMBER: _ClassVar[int]
     FUSED_ATTENTION_FIELD_NUMBER: _ClassVar[int]
+    PCP_SIZE_FIELD_NUMBER: _ClassVar[int]
+    PCP_RANK_FIELD_NUMBER: _ClassVar[int]
+    PCP_SPLIT_FIELD_NUMBER: _ClassVar[int]
+    DCP_SIZE_FIELD_NUMBER: _ClassVar[int]
+    DCP_RANK_FIELD_NUMBER: _ClassVar[int]
+    CP_INTERLEAVE_FIELD_NUMBER: _ClassVar[int]
+    MLA_FIELD_NUMBER: _ClassVar[int]
+    SPEC_METHOD_FIELD_NUMBER: _ClassVar[int]
+    CHUNKED_PREFILL_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_PARALLEL_SIZE_FIELD_NUMBER: _ClassVar[int]
     profile: str
     model: str
     engine_id: str
@@ -109,7 +119,17 @@ class Config(_message.Message):
     num_heads: int
     dtype_bytes: int
     fused_attention: bool
-    def __init__(self, profile: _Optional[str] = ..., model: _Optional[str] = ..., engine_id: _Optional[str] = ..., rank: _Optional[int] = ..., num_blocks: _Optional[int] = ..., null_block: _Optional[int] = ..., kv_groups: _Optional[_Iterable[_Union[KvGroup, _Mapping]]] = ..., slot_dtype: _Optional[str] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_tracked_requests: _Optional[int] = ..., num_spec_tokens: _Optional[int] = ..., async_spec: bool = ..., order: _Optional[str] = ..., decode_threshold: _Optional[int] = ..., graph_rule: _Optional[str] = ..., graph_mode: _Optional[str] = ..., max_cudagraph_capture_size: _Optional[int] = ..., performance_mode: _Optional[str] = ..., capture_sizes: _Optional[_Iterable[int]] = ..., layout: _Optional[str] = ..., max_prefill_batch_size: _Optional[int] = ..., merged_prefill: bool = ..., contiguous_pa: bool = ..., always_one_logit: bool = ..., graph_bypass: _Optional[str] = ..., prefill_grouping: _Optional[str] = ..., launch_cost: _Optional[int] = ..., attention_parity_tokens: _Optional[int] = ..., prefill_memory_budget: _Optional[int] = ..., head_size: _Optional[int] = ..., bucketing: _Optional[_Union[Bucketing, _Mapping]] = ..., prompt_buckets: _Optional[_Iterable[_Union[Bucket, _Mapping]]] = ..., decode_buckets: _Optional[_Iterable[_Union[Bucket, _Mapping]]] = ..., bucket_file: _Optional[str] = ..., num_kv_heads: _Optional[int] = ..., num_heads: _Optional[int] = ..., dtype_bytes: _Optional[int] = ..., fused_attention: bool = ...) -> None: ...
+    pcp_size: int
+    pcp_rank: int
+    pcp_split: str
+    dcp_size: int
+    dcp_rank: int
+    cp_interleave: int
+    mla: bool
+    spec_method: str
+    chunked_prefill: bool
+    sequence_parallel_size: int
+    def __init__(self, profile: _Optional[str] = ..., model: _Optional[str] = ..., engine_id: _Optional[str] = ..., rank: _Optional[int] = ..., num_blocks: _Optional[int] = ..., null_block: _Optional[int] = ..., kv_groups: _Optional[_Iterable[_Union[KvGroup, _Mapping]]] = ..., slot_dtype: _Optional[str] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_tracked_requests: _Optional[int] = ..., num_spec_tokens: _Optional[int] = ..., async_spec: bool = ..., order: _Optional[str] = ..., decode_threshold: _Optional[int] = ..., graph_rule: _Optional[str] = ..., graph_mode: _Optional[str] = ..., max_cudagraph_capture_size: _Optional[int] = ..., performance_mode: _Optional[str] = ..., capture_sizes: _Optional[_Iterable[int]] = ..., layout: _Optional[str] = ..., max_prefill_batch_size: _Optional[int] = ..., merged_prefill: bool = ..., contiguous_pa: bool = ..., always_one_logit: bool = ..., graph_bypass: _Optional[str] = ..., prefill_grouping: _Optional[str] = ..., launch_cost: _Optional[int] = ..., attention_parity_tokens: _Optional[int] = ..., prefill_memory_budget: _Optional[int] = ..., head_size: _Optional[int] = ..., bucketing: _Optional[_Union[Bucketing, _Mapping]] = ..., prompt_buckets: _Optional[_Iterable[_Union[Bucket, _Mapping]]] = ..., decode_buckets: _Optional[_Iterable[_Union[Bucket, _Mapping]]] = ..., bucket_file: _Optional[str] = ..., num_kv_heads: _Optional[int] = ..., num_heads: _Optional[int] = ..., dtype_bytes: _Optional[int] = ..., fused_attention: bool = ..., pcp_size: _Optional[int] = ..., pcp_rank: _Optional[int] = ..., pcp_split: _Optional[str] = ..., dcp_size: _Optional[int] = ..., dcp_rank: _Optional[int] = ..., cp_interleave: _Optional[int] = ..., mla: bool = ..., spec_method: _Optional[str] = ..., chunked_prefill: bool = ..., sequence_parallel_size: _Optional[int] = ...) -> None: ...
 
 class Bucketing(_message.Message):
     __slots__ = ("strategy", "prompt_bs", "prompt_query", "prompt_ctx", "decode_bs", "decode_block", "lin_includes_max", "skip_decode_block_clamp", "slice_size", "slice_threshold")
@@ -156,18 +176,20 @@ class Bucket(_message.Message):
     def __init__(self, shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class KvGroup(_message.Message):
-    __slots__ = ("block_size", "kernel_block_size", "sliding_window", "recurrent", "num_speculative_blocks")
+    __slots__ = ("block_size", "kernel_block_size", "sliding_window", "recurrent", "num_speculative_blocks", "sharded")
     BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
     KERNEL_BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
     SLIDING_WINDOW_FIELD_NUMBER: _ClassVar[int]
     RECURRENT_FIELD_NUMBER: _ClassVar[int]
     NUM_SPECULATIVE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    SHARDED_FIELD_NUMBER: _ClassVar[int]
     block_size: int
     kernel_block_size: int
     sliding_window: int
     recurrent: bool
     num_speculative_blocks: int
-    def __init__(self, block_size: _Optional[int] = ..., kernel_block_size: _Optional[int] = ..., sliding_window: _Optional[int] = ..., recurrent: bool = ..., num_speculative_blocks: _Optional[int] = ...) -> None: ...
+    sharded: bool
+    def __init__(self, block_size: _Optional[int] = ..., kernel_block_size: _Optional[int] = ..., sliding_window: _Optional[int] = ..., recurrent: bool = ..., num_speculative_blocks: _Optional[int] = ..., sharded: bool = ...) -> None: ...
 
 class Request(_message.Message):
     __slots__ = ("id", "num_prompt_tokens", "num_computed_tokens", "num_scheduled_tokens", "num_output_tokens", "num_draft_tokens", "num_rejected_tokens", "block_ids")
@@ -224,7 +246,7 @@ class Swap(_message.Message):
     def __init__(self, rows: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Batch(_message.Message):
-    __slots__ = ("req_ids", "graph_mode", "reason", "num_reqs", "num_reqs_after_padding", "num_tokens", "num_tokens_after_padding", "step_indices", "idx_mapping", "phases", "positions", "token_indices", "slot_mapping", "query_start_loc", "seq_lens", "logits_indices", "target_logits_indices", "bonus_logits_indices", "discard_mask", "phase", "shape", "token_groups", "query_lens", "context_lens", "block_list", "block_groups", "block_usage", "contiguous", "bucket_miss", "attention_bytes", "over_budget")
+    __slots__ = ("req_ids", "graph_mode", "reason", "num_reqs", "num_reqs_after_padding", "num_tokens", "num_tokens_after_padding", "step_indices", "idx_mapping", "phases", "positions", "token_indices", "slot_mapping", "query_start_loc", "seq_lens", "logits_indices", "target_logits_indices", "bonus_logits_indices", "discard_mask", "phase", "shape", "token_groups", "query_lens", "context_lens", "block_list", "block_groups", "block_usage", "contiguous", "bucket_miss", "attention_bytes", "over_budget", "local_seq_lens", "attention_state", "backend_attention_state", "slot_layout", "num_decodes", "num_decode_tokens", "num_pads", "restore_idx", "unpad_mask", "local_kv_lens", "local_kv_rows", "q_head_idx", "q_tail_idx", "q_full_idx", "kv_head_nomask_idx", "kv_head_mask_idx", "kv_tail_nomask_idx", "kv_tail_mask_idx")
     class AttentionBytesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -263,6 +285,24 @@ class Batch(_message.Message):
     BUCKET_MISS_FIELD_NUMBER: _ClassVar[int]
     ATTENTION_BYTES_FIELD_NUMBER: _ClassVar[int]
     OVER_BUDGET_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_SEQ_LENS_FIELD_NUMBER: _ClassVar[int]
+    ATTENTION_STATE_FIELD_NUMBER: _ClassVar[int]
+    BACKEND_ATTENTION_STATE_FIELD_NUMBER: _ClassVar[int]
+    SLOT_LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    NUM_DECODES_FIELD_NUMBER: _ClassVar[int]
+    NUM_DECODE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    NUM_PADS_FIELD_NUMBER: _ClassVar[int]
+    RESTORE_IDX_FIELD_NUMBER: _ClassVar[int]
+    UNPAD_MASK_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_KV_LENS_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_KV_ROWS_FIELD_NUMBER: _ClassVar[int]
+    Q_HEAD_IDX_FIELD_NUMBER: _ClassVar[int]
+    Q_TAIL_IDX_FIELD_NUMBER: _ClassVar[int]
+    Q_FULL_IDX_FIELD_NUMBER: _ClassVar[int]
+    KV_HEAD_NOMASK_IDX_FIELD_NUMBER: _ClassVar[int]
+    KV_HEAD_MASK_IDX_FIELD_NUMBER: _ClassVar[int]
+    KV_TAIL_NOMASK_IDX_FIELD_NUMBER: _ClassVar[int]
+    KV_TAIL_MASK_IDX_FIELD_NUMBER: _ClassVar[int]
     req_ids: _containers.RepeatedScalarFieldContainer[str]
     graph_mode: str
     reason: str
@@ -294,7 +334,25 @@ class Batch(_message.Message):
     bucket_miss: str
     attention_bytes: _containers.ScalarMap[str, int]
     over_budget: bool
-    def __init__(self, req_ids: _Optional[_Iterable[str]] = ..., graph_mode: _Optional[str] = ..., reason: _Optional[str] = ..., num_reqs: _Optional[int] = ..., num_reqs_after_padding: _Optional[int] = ..., num_tokens: _Optional[int] = ..., num_tokens_after_padding: _Optional[int] = ..., step_indices: _Optional[_Iterable[int]] = ..., idx_mapping: _Optional[_Iterable[int]] = ..., phases: _Optional[_Iterable[str]] = ..., positions: _Optional[_Iterable[int]] = ..., token_indices: _Optional[_Iterable[int]] = ..., slot_mapping: _Optional[_Iterable[_Union[SlotMapping, _Mapping]]] = ..., query_start_loc: _Optional[_Iterable[int]] = ..., seq_lens: _Optional[_Iterable[int]] = ..., logits_indices: _Optional[_Iterable[int]] = ..., target_logits_indices: _Optional[_Iterable[int]] = ..., bonus_logits_indices: _Optional[_Iterable[int]] = ..., discard_mask: _Optional[_Iterable[bool]] = ..., phase: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., token_groups: _Optional[_Iterable[int]] = ..., query_lens: _Optional[_Iterable[int]] = ..., context_lens: _Optional[_Iterable[int]] = ..., block_list: _Optional[_Iterable[int]] = ..., block_groups: _Optional[_Iterable[int]] = ..., block_usage: _Optional[_Iterable[int]] = ..., contiguous: bool = ..., bucket_miss: _Optional[str] = ..., attention_bytes: _Optional[_Mapping[str, int]] = ..., over_budget: bool = ...) -> None: ...
+    local_seq_lens: _containers.RepeatedScalarFieldContainer[int]
+    attention_state: str
+    backend_attention_state: str
+    slot_layout: str
+    num_decodes: int
+    num_decode_tokens: int
+    num_pads: _containers.RepeatedScalarFieldContainer[int]
+    restore_idx: _containers.RepeatedScalarFieldContainer[int]
+    unpad_mask: _containers.RepeatedScalarFieldContainer[bool]
+    local_kv_lens: _containers.RepeatedScalarFieldContainer[int]
+    local_kv_rows: _containers.RepeatedScalarFieldContainer[int]
+    q_head_idx: _containers.RepeatedScalarFieldContainer[int]
+    q_tail_idx: _containers.RepeatedScalarFieldContainer[int]
+    q_full_idx: _containers.RepeatedScalarFieldContainer[int]
+    kv_head_nomask_idx: _containers.RepeatedScalarFieldContainer[int]
+    kv_head_mask_idx: _containers.RepeatedScalarFieldContainer[int]
+    kv_tail_nomask_idx: _containers.RepeatedScalarFieldContainer[int]
+    kv_tail_mask_idx: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, req_ids: _Optional[_Iterable[str]] = ..., graph_mode: _Optional[str] = ..., reason: _Optional[str] = ..., num_reqs: _Optional[int] = ..., num_reqs_after_padding: _Optional[int] = ..., num_tokens: _Optional[int] = ..., num_tokens_after_padding: _Optional[int] = ..., step_indices: _Optional[_Iterable[int]] = ..., idx_mapping: _Optional[_Iterable[int]] = ..., phases: _Optional[_Iterable[str]] = ..., positions: _Optional[_Iterable[int]] = ..., token_indices: _Optional[_Iterable[int]] = ..., slot_mapping: _Optional[_Iterable[_Union[SlotMapping, _Mapping]]] = ..., query_start_loc: _Optional[_Iterable[int]] = ..., seq_lens: _Optional[_Iterable[int]] = ..., logits_indices: _Optional[_Iterable[int]] = ..., target_logits_indices: _Optional[_Iterable[int]] = ..., bonus_logits_indices: _Optional[_Iterable[int]] = ..., discard_mask: _Optional[_Iterable[bool]] = ..., phase: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., token_groups: _Optional[_Iterable[int]] = ..., query_lens: _Optional[_Iterable[int]] = ..., context_lens: _Optional[_Iterable[int]] = ..., block_list: _Optional[_Iterable[int]] = ..., block_groups: _Optional[_Iterable[int]] = ..., block_usage: _Optional[_Iterable[int]] = ..., contiguous: bool = ..., bucket_miss: _Optional[str] = ..., attention_bytes: _Optional[_Mapping[str, int]] = ..., over_budget: bool = ..., local_seq_lens: _Optional[_Iterable[int]] = ..., attention_state: _Optional[str] = ..., backend_attention_state: _Optional[str] = ..., slot_layout: _Optional[str] = ..., num_decodes: _Optional[int] = ..., num_decode_tokens: _Optional[int] = ..., num_pads: _Optional[_Iterable[int]] = ..., restore_idx: _Optional[_Iterable[int]] = ..., unpad_mask: _Optional[_Iterable[bool]] = ..., local_kv_lens: _Optional[_Iterable[int]] = ..., local_kv_rows: _Optional[_Iterable[int]] = ..., q_head_idx: _Optional[_Iterable[int]] = ..., q_tail_idx: _Optional[_Iterable[int]] = ..., q_full_idx: _Optional[_Iterable[int]] = ..., kv_head_nomask_idx: _Optional[_Iterable[int]] = ..., kv_head_mask_idx: _Optional[_Iterable[int]] = ..., kv_tail_nomask_idx: _Optional[_Iterable[int]] = ..., kv_tail_mask_idx: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class SlotMapping(_message.Message):
     __slots__ = ("slots",)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import struct
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,14 @@ from slotwise.planner.arrays import BOOL, INT32, INT64, UINT8
 from slotwise.planner.batch import BATCH_PHASES, BUCKET_MISSES, REASONS, AttentionBytes, Batch, FlatBatch, PaddedBatch
 from slotwise.planner.config import Config
 from slotwise.planner.delta import Delta
+from slotwise.planner.sharded_batch import (
+    ASCEND_ARRAYS,
+    ATTENTION_STATES,
+    SLOT_LAYOUTS,
+    AscendBatch,
+    ShardedBatch,
+    ascend_shapes,
+)
 from slotwise.planner.step import GRAPH_MODES
 from slotwise.wire.reader import Reader, gap
 
@@ -22,18 +31,32 @@ _FLAT_BATCH = struct.Struct("<8s7I4x")
 # Tag; attention bytes; mode, reason, phase, miss (0 for none), contiguous, over budget; requests, tokens, drafts,
 # logits; the shape; 4 bytes unused.
 _PADDED_BATCH = struct.Struct("<8s4Q13I4x")
-_FLAT_BATCH_TAG, _PADDED_BATCH_TAG = b"sw1flat.", b"sw1padd."
+# Tag; attention state, the backend's, slot layout; decodes, decode tokens, local lengths, rows of all heads; 4 unused.
+_ASCEND_PART = struct.Struct("<8s7I4x")
+_FLAT_BATCH_TAG, _PADDED_BATCH_TAG, _ASCEND_PART_TAG = b"sw1flat.", b"sw1padd.", b"sw1ascd."
 _REASONS, _MISSES = (None, *REASONS), (None, *BUCKET_MISSES)
 
 
 def batch_parts(batch: Batch) -> list[Any]:
-    return _flat_batch_parts(batch) if isinstance(batch, FlatBatch) else _padded_batch_parts(batch)
+    if isinstance(batch, PaddedBatch):
+        return _padded_batch_parts(batch)
+    parts = _flat_batch_parts(batch)
+    if isinstance(batch, ShardedBatch):
+        parts += batch.local_seq_lens, gap(batch.local_seq_lens.nbytes)
+    return parts + _ascend_parts(batch) if isinstance(batch, AscendBatch) else parts
 
 
 def read_batch(reader: Reader, config: Config, delta: Delta, tables: BlockTables | None) -> Batch:
-    if config.layout == "flat":
-        return _read_flat_batch(reader, config, delta, tables)
-    return _read_padded_batch(reader, config, delta)
+    if config.layout == "padded":
+        return _read_padded_batch(reader, config, delta)
+    fields = _read_flat_fields(reader, config)
+    if not config.uses_acl and config.dcp_size == 1:
+        return FlatBatch(delta.req_ids, **fields, _tables=tables)
+    fields["local_seq_lens"] = reader.array(INT32, len(fields["seq_lens"]))
+    reader.align()
+    if not config.uses_acl:
+        return ShardedBatch(delta.req_ids, **fields, _tables=tables)
+    return AscendBatch(delta.req_ids, **fields, **_read_ascend_fields(reader, config, fields), _tables=tables)
 
 
 def _flat_batch_parts(batch: FlatBatch) -> list[Any]:
@@ -67,30 +90,67 @@ def _flat_batch_parts(batch: FlatBatch) -> list[Any]:
     ]
 
 
-def _read_flat_batch(reader: Reader, config: Config, delta: Delta, tables: BlockTables | None) -> FlatBatch:
+def _read_flat_fields(reader: Reader, config: Config) -> dict[str, Any]:
     mode, reason, num_reqs, padded_reqs, num_tokens, padded_tokens, drafts = reader.header(_FLAT_BATCH, _FLAT_BATCH_TAG)
-    slot_dtype, num_groups = np.dtype(config.slot_dtype), len(config.kv_groups)
-    batch = FlatBatch(
-        graph_mode=reader.choice(GRAPH_MODES, mode),
-        reason=reader.choice(_REASONS, reason),
-        num_tokens=num_tokens,
-        positions=reader.array(INT64, padded_tokens),
-        token_indices=reader.array(INT64, padded_tokens),
-        logits_indices=reader.array(INT64, num_reqs + drafts),
-        target_logits_indices=reader.array(INT64, drafts),
-        bonus_logits_indices=reader.array(INT64, num_reqs),
-        slot_mapping=reader.array(slot_dtype, num_groups * padded_tokens).reshape(num_groups, padded_tokens),
-        query_start_loc=reader.array(INT32, padded_reqs + 1),
-        seq_lens=reader.array(INT32, padded_reqs),
-        step_indices=reader.array(INT32, num_reqs),
-        idx_mapping=reader.array(INT32, num_reqs),
-        phases=reader.array(UINT8, num_reqs),
-        discard_mask=reader.array(BOOL, num_reqs),
-        _listed_ids=delta.req_ids,
-        _tables=tables,
+    slot_dtype, num_groups, num_slots = (
+        np.dtype(config.slot_dtype),
+        len(config.kv_groups),
+        config.pcp_size * padded_tokens,
     )
+    fields = {
+        "graph_mode": reader.choice(GRAPH_MODES, mode),
+        "reason": reader.choice(_REASONS, reason),
+        "num_tokens": num_tokens,
+        "positions": reader.array(INT64, padded_tokens),
+        "token_indices": reader.array(INT64, padded_tokens),
+        "logits_indices": reader.array(INT64, num_reqs + drafts),
+        "target_logits_indices": reader.array(INT64, drafts),
+        "bonus_logits_indices": reader.array(INT64, num_reqs),
+        "slot_mapping": reader.array(slot_dtype, num_groups * num_slots).reshape(num_groups, num_slots),
+        "query_start_loc": reader.array(INT32, padded_reqs + 1),
+        "seq_lens": reader.array(INT32, padded_reqs),
+        "step_indices": reader.array(INT32, num_reqs),
+        "idx_mapping": reader.array(INT32, num_reqs),
+        "phases": reader.array(UINT8, num_reqs),
+        "discard_mask": reader.array(BOOL, num_reqs),
+    }
     reader.align()
-    return batch
+    return fields
+
+
+def _ascend_parts(batch: AscendBatch) -> list[Any]:
+    header = _ASCEND_PART.pack(
+        _ASCEND_PART_TAG,
+        ATTENTION_STATES.index(batch.attention_state),
+        ATTENTION_STATES.index(batch.backend_attention_state),
+        SLOT_LAYOUTS.index(batch.slot_layout),
+        batch.num_decodes,
+        batch.num_decode_tokens,
+        len(batch.local_kv_rows),
+        len(batch.q_head_idx),
+    )
+    arrays = [getattr(batch, name) for name in ASCEND_ARRAYS]
+    return [header, *arrays, gap(sum(array.nbytes for array in arrays))]
+
+
+def _read_ascend_fields(reader: Reader, config: Config, flat: dict[str, Any]) -> dict[str, Any]:
+    state, backend_state, layout, num_decodes, num_decode_tokens, num_lens, heads = reader.header(
+        _ASCEND_PART, _ASCEND_PART_TAG
+    )
+    fields = {
+        "attention_state": reader.choice(ATTENTION_STATES, state),
+        "backend_attention_state": reader.choice(ATTENTION_STATES, backend_state),
+        "slot_layout": reader.choice(SLOT_LAYOUTS, layout),
+        "num_decodes": num_decodes,
+        "num_decode_tokens": num_decode_tokens,
+    }
+    shapes = ascend_shapes(
+        config, len(flat["idx_mapping"]), flat["num_tokens"], len(flat["positions"]), num_lens, heads
+    )
+    for name, shape in zip(ASCEND_ARRAYS, shapes, strict=True):
+        fields[name] = reader.array(BOOL if name == "unpad_mask" else INT32, math.prod(shape)).reshape(shape)
+    reader.align()
+    return fields
 
 
 def _padded_batch_parts(batch: PaddedBatch) -> list[Any]:

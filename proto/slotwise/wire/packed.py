@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from slotwise.planner.arrays import INT32
 from slotwise.planner.config import Config
-from slotwise.planner.counts import FlatCounts, PaddedCounts
+from slotwise.planner.counts import FlatCounts, PaddedCounts, causes_of
 from slotwise.planner.delta import NEW, Columns, Delta, Snapshot
 from slotwise.planner.errors import WireError
 from slotwise.planner.plan import Plan
@@ -30,7 +30,7 @@ _STEP = struct.Struct("<8sQ6I")
 # Tag, steps so far; requests, block ids, rows of the last batch, bytes of ids.
 _SNAPSHOT = struct.Struct("<8sQ4I")
 # Tag, step number; the layout's counts; requests, swaps, regions, batches. By the number of counts.
-_PLANS = {count: struct.Struct(f"<8sQ{count}Q4I") for count in (8, 12)}
+_PLANS = {count: struct.Struct(f"<8sQ{count}Q4I") for count in (8, 10, 12)}
 _STEP_TAG, _SNAPSHOT_TAG, _PLAN_TAG = b"sw1step.", b"sw1snap.", b"sw1plan."
 
 _NUM_REQUEST_COLUMNS = Columns._fields.index("num_new_blocks")
@@ -107,7 +107,7 @@ def unpack_plan(data: bytes, config: Config, number: int, delta: Delta, tables: 
     """The plan that answers step `number`, as read-only views of `data`."""
     reader = Reader(data, "plan")
     is_flat = config.layout == "flat"
-    header = reader.header(_PLANS[8 if is_flat else 12], _PLAN_TAG)
+    header = reader.header(_PLANS[6 + len(causes_of(config)) + (0 if is_flat else 3)], _PLAN_TAG)
     answers, counts, (num_reqs, num_swaps, num_regions, num_batches) = header[0], header[1:-4], header[-4:]
     if answers != number or num_reqs != len(delta.req_ids):
         raise WireError(f"does not answer step {number}", "plan")

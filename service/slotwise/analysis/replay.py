@@ -11,7 +11,7 @@ from slotwise.analysis.local_sidecar import local_sidecar
 from slotwise.analysis.recording import at_line
 from slotwise.analysis.workloads import Workload
 from slotwise.client import VerificationError, Verifier, connect
-from slotwise.planner.counts import FLAT_CAUSES, PADDED_CAUSES
+from slotwise.planner.counts import causes_of
 from slotwise.planner.tally import Tally
 
 # Generous, since nothing waits on a replay and the machine may be busy.
@@ -58,9 +58,9 @@ def replay(workload: Workload, target: str | None, on_step: Callable[[], None]) 
         "mean_rows": round(tally.batch_rows.total / max(num_passes, 1), 2),
         "tokens": tally.tokens,
         "kv_blocks": tally.kv_blocks,
-        "padding_tokens": {cause: tally.padding_tokens[cause] for cause in (FLAT_CAUSES if is_flat else PADDED_CAUSES)},
+        "padding_tokens": {cause: tally.padding_tokens[cause] for cause in causes_of(config)},
         **({} if is_flat else padded_only),
-        "waste": tally.waste(config.layout),
+        "waste": tally.waste(config),
         "forward_passes": {
             mode: sum(count for (each, _), count in tally.forward_passes.items() if each == mode)
             for mode, _ in tally.forward_passes

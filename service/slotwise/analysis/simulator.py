@@ -40,7 +40,7 @@ class _Request:
 class Simulator:
     def __init__(self, config: Config, trace: Sequence[TraceRequest]) -> None:
         self._config = config
-        self._block_sizes = [group.block_size for group in config.kv_groups]
+        self._block_sizes = config.tokens_per_block
         self._pool = BlockPool(config.num_blocks, config.null_block)
         for request in trace:
             self._require_room_for(request)
@@ -209,16 +209,19 @@ class Simulator:
 def size_to_trace(settings: dict[str, Any], trace: Sequence[TraceRequest]) -> Config:
     """A config whose lengths and cache suit the trace, wherever `settings` are silent."""
     given = {key: value for key, value in settings.items() if value is not None or key == "null_block"}
-    layout = {key: given.get(key) for key in ("profile", "layout", "kv_groups")}
+    layout = {
+        key: given.get(key)
+        for key in ("profile", "layout", "kv_groups", "graph_rule", "pcp_size", "dcp_size", "head_size")
+    }
     bare = Config.from_dict(layout | {"layout": "flat", "num_blocks": 1, "max_model_len": 1})
-    groups, lengths = bare.kv_groups, [_length(request) for request in trace]
+    lengths = [_length(request) for request in trace]
     # The shortest prompt bucket is a block long.
     is_padded = (layout["layout"] or PROFILES[bare.profile]["layout"]) == "padded"
-    longest_len = max(*lengths, groups[0].block_size if is_padded else 1)
+    longest_len = max(*lengths, bare.tokens_per_block[0] if is_padded else 1)
     cache_tokens = max(2 * max(lengths), 64 * sum(lengths) // len(lengths))
     sized = {
         "max_model_len": 1 << (longest_len - 1).bit_length(),
-        "num_blocks": 1 + sum(-(-cache_tokens // group.block_size) for group in groups),
+        "num_blocks": 1 + sum(-(-cache_tokens // size) for size in bare.tokens_per_block),
     }
     try:
         return Config.from_dict(sized | given)

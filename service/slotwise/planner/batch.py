@@ -28,6 +28,7 @@ Reason = Literal[
     "no_decode_graph",
     "data_parallel",
     "context_above_max_capture_size",
+    "attention_state",
 ]
 REASONS: tuple[Reason, ...] = get_args(Reason)
 
@@ -100,6 +101,9 @@ class FlatBatch(_Requests):
     def block_table(self) -> tuple[Int32s, ...]:
         """[R, width] of kernel block ids per KV group, padded with the null block. Ask before the next step."""
         return self._block_tables().gather(self)
+
+    def _context_lens(self) -> Int32s:
+        return self.seq_lens[: self.num_reqs] - np.diff(self.query_start_loc[: self.num_reqs + 1])
 
     def _block_tables(self) -> BlockTables:
         if self._tables is None:

@@ -14,8 +14,7 @@ from slotwise.planner.window import first_visible_column
 
 
 def table_shape(config: Config, group: int, num_rows: int) -> tuple[int, int]:
-    kv_group = config.kv_groups[group]
-    return num_rows, kv_group.table_width(config.max_model_len) * kv_group.kernel_blocks_per_block
+    return num_rows, config.table_widths[group] * config.kv_groups[group].kernel_blocks_per_block
 
 
 def pad_block(config: Config, group: int) -> int:
@@ -45,14 +44,14 @@ class BlockTables:
         if state.num_steps != self._num_steps:
             raise StalePlanError("a later step has changed the blocks: read block_table before planning the next step")
         kv_group = self.config.kv_groups[group]
+        # Copies, because a second, read-only array type would be compiled in mid-step.
+        idx_mapping = batch.idx_mapping.copy()
         _gather_rows(
             state.arrays.block_ids[group],
             state.arrays.num_blocks[group],
-            # Copies, because a second, read-only array type would be compiled in mid-step.
-            batch.idx_mapping.copy(),
-            batch.seq_lens.copy(),
-            batch.query_start_loc.copy(),
-            kv_group.block_size,
+            idx_mapping,
+            batch._context_lens().copy() if kv_group.sliding_window else idx_mapping,  # Unused without a window.
+            kv_group.block_size * kv_group.num_shards(self.config.cp_size),
             kv_group.kernel_blocks_per_block,
             kv_group.sliding_window or 0,
             pad_block(self.config, group),
@@ -71,8 +70,7 @@ def _gather(
     block_ids: Int32s,
     num_blocks: Int32s,
     idx_mapping: Int32s,
-    seq_lens: Int32s,
-    query_start_loc: Int32s,
+    context_lens: Int32s,
     block_size: int,
     factor: int,
     sliding_window: int,
@@ -84,8 +82,7 @@ def _gather(
         first = end = 0
         if row < len(idx_mapping):
             end = num_blocks[idx_mapping[row]]
-            computed = seq_lens[row] - (query_start_loc[row + 1] - query_start_loc[row])
-            first = min(first_visible_column(computed, sliding_window, block_size), end)
+            first = min(first_visible_column(context_lens[row], sliding_window, block_size), end)
             _expand(block_ids[idx_mapping[row], first:end], factor, table[row, first * factor : end * factor])
         table[row, : first * factor] = pad
         table[row, end * factor : num_filled[row]] = pad

@@ -9,13 +9,16 @@ from slotwise.planner import limits
 from slotwise.planner.buckets.settings import Bucket, Bucketing, Capacity
 from slotwise.planner.buckets.warmed import generate_decode_buckets, generate_prompt_buckets
 from slotwise.planner.capture_sizes import at_most, default_capture_sizes
+from slotwise.planner.config_checks import check_config, entries_per_request
 from slotwise.planner.errors import ConfigError, brief
+from slotwise.planner.kernel_blocks import with_kernel_blocks
 from slotwise.planner.kv_group import KVGroup
 from slotwise.planner.profiles import PROFILES, foreign_settings
 from slotwise.planner.schema import Label, Natural, Positive, Section, sent_if_set
 
 AnyConfig = TypeVar("AnyConfig", bound="Config")
 Order = Literal["three_region", "four_region", "decode_first", "sorted", "none"]
+CPSize = Annotated[Positive, Field(le=limits.MAX_CP_SIZE)]
 Dimension = Annotated[Positive, Field(le=limits.MAX_ATTENTION_DIMENSION)]
 Buckets = Annotated[
     tuple[tuple[Positive, Positive, Natural], ...], Field(max_length=limits.MAX_BUCKETS, fail_fast=True)
@@ -23,30 +26,30 @@ Buckets = Annotated[
 
 
 def _by_profile(name: str) -> Any:
-    return Field(default_factory=lambda given: PROFILES[given["profile"]][name])
-
-
-def _entries_per_request(kv_groups: tuple[KVGroup, ...], max_model_len: int) -> int:
-    return len(kv_groups) * max(group.table_width(max_model_len) * group.kernel_blocks_per_block for group in kv_groups)
+    return Field(default_factory=lambda given: PROFILES[given["profile"]][name], validate_default=True)
 
 
 def _default_max_tracked_requests(given: dict[str, Any]) -> int:
     """Room for preempted and waiting requests besides a full batch, as far as the memory limit allows."""
     max_num_seqs: int = given["max_num_seqs"]
-    affordable = limits.MAX_BLOCK_TABLE_ENTRIES // _entries_per_request(given["kv_groups"], given["max_model_len"])
+    entries = entries_per_request(given["kv_groups"], given["max_model_len"], given["pcp_size"] * given["dcp_size"])
+    affordable = limits.MAX_BLOCK_TABLE_ENTRIES // entries
     return max(min(max(4 * max_num_seqs, 64), affordable), max_num_seqs)
 
 
 def _default_capture_sizes(given: dict[str, Any]) -> tuple[int, ...]:
     if given["layout"] != "flat":
         return ()
-    return default_capture_sizes(
+    sizes = default_capture_sizes(
         given["max_num_seqs"],
         given["max_num_batched_tokens"],
         1 + given["num_spec_tokens"],
         given["max_cudagraph_capture_size"],
         interactive=given["performance_mode"] == "interactivity",
     )
+    if given["graph_rule"].startswith("acl") and given["max_cudagraph_capture_size"] is None:
+        return at_most(sizes, given["max_num_seqs"] * (1 + given["num_spec_tokens"]))
+    return sizes
 
 
 def _capacity(given: Mapping[str, Any]) -> Capacity:
@@ -66,6 +69,7 @@ class Config(Section):
 
     profile: str = "cuda"
     layout: Literal["flat", "padded"] = _by_profile("layout")
+    graph_rule: Literal["v1", "v2", "acl", "acl_310p"] = _by_profile("graph_rule")
     model: Label = ""
     engine_id: Label = ""
     rank: Annotated[Natural, Field(le=limits.MAX_RANK)] = 0
@@ -76,7 +80,15 @@ class Config(Section):
     kv_groups: Annotated[tuple[KVGroup, ...], Field(min_length=1, max_length=limits.MAX_KV_GROUPS)] = _by_profile(
         "kv_groups"
     )
-    slot_dtype: Literal["int64", "int32"] = "int64"
+    slot_dtype: Literal["int64", "int32"] = _by_profile("slot_dtype")
+
+    pcp_size: CPSize = sent_if_set(1)
+    pcp_rank: Natural = sent_if_set(0)
+    pcp_split: Literal["head_tail", "vllm"] = sent_if_set("head_tail")
+    dcp_size: CPSize = sent_if_set(1)
+    dcp_rank: Natural = sent_if_set(0)
+    cp_interleave: Positive = sent_if_set(1)
+    mla: StrictBool = sent_if_set(False)
 
     max_num_seqs: Annotated[Positive, Field(le=limits.MAX_NUM_SEQS)] = 256
     max_num_batched_tokens: Annotated[Positive, Field(le=limits.MAX_BATCHED_TOKENS)] = 8192
@@ -86,11 +98,13 @@ class Config(Section):
     )
     num_spec_tokens: Annotated[Natural, Field(le=limits.MAX_SPEC_TOKENS)] = 0
     async_spec: StrictBool = False
+    spec_method: Label = sent_if_set("")
+    chunked_prefill: StrictBool = sent_if_set(True)
+    sequence_parallel_size: CPSize = sent_if_set(1)
 
     order: Order = _by_profile("order")
     decode_threshold: Positive = Field(default_factory=lambda given: 1 + given["num_spec_tokens"])
 
-    graph_rule: Literal["v1", "v2"] = _by_profile("graph_rule")
     graph_mode: Literal["FULL_AND_PIECEWISE", "FULL_DECODE_ONLY", "FULL", "PIECEWISE", "NONE"] = _by_profile(
         "graph_mode"
     )
@@ -153,7 +167,32 @@ class Config(Section):
 
     @property
     def table_widths(self) -> tuple[int, ...]:
-        return tuple(group.table_width(self.max_model_len) for group in self.kv_groups)
+        return tuple(group.table_width(self.max_model_len, self.cp_size) for group in self.kv_groups)
+
+    @property
+    def cp_size(self) -> int:
+        """The ranks over which the cache is sharded."""
+        return self.pcp_size * self.dcp_size
+
+    @property
+    def cp_rank(self) -> int:
+        return self.pcp_rank * self.dcp_size + self.dcp_rank
+
+    @property
+    def tokens_per_block(self) -> tuple[int, ...]:
+        """The tokens that one block id stands for, over all ranks, in each KV group."""
+        return tuple(group.block_size * group.num_shards(self.cp_size) for group in self.kv_groups)
+
+    @property
+    def uses_acl(self) -> bool:
+        """Whether batches have attention states, and are padded for ACL graphs."""
+        return self.layout == "flat" and self.graph_rule.startswith("acl")
+
+    @property
+    def max_batch_len(self) -> int:
+        """The most tokens that a flat batch is padded to. The PCP split gives a one-token prefill two rows."""
+        tokens = self.max_num_batched_tokens + (self.max_num_seqs if self.pcp_size > 1 else 0)
+        return tokens + -tokens % self.sequence_parallel_size
 
     @field_validator("profile")
     @classmethod
@@ -161,6 +200,12 @@ class Config(Section):
         if profile not in PROFILES:
             raise ConfigError(f"{brief(profile)} is not one of {', '.join(PROFILES)}")
         return profile
+
+    @field_validator("kv_groups")
+    @classmethod
+    def _fit_kernel_blocks(cls, groups: tuple[KVGroup, ...], info: ValidationInfo) -> tuple[KVGroup, ...]:
+        is_limited = info.data.get("graph_rule") == "acl_310p"
+        return with_kernel_blocks(groups, info.data.get("head_size")) if is_limited else groups
 
     @field_validator("max_cudagraph_capture_size")
     @classmethod
@@ -183,63 +228,6 @@ class Config(Section):
         return at_most(sizes, min(cap or limits.INT32_MAX for cap in caps))
 
     @model_validator(mode="after")
-    def _settings_suit_the_layout(self) -> "Config":
-        for name in foreign_settings(self.layout):
-            if name in self.model_fields_set and getattr(self, name) not in (Config.model_fields[name].default, ()):
-                raise ConfigError(f"has no meaning in the {self.layout} layout of profile {self.profile}", name)
-        if self.layout == "padded":
-            _check_padded(self)
+    def _settings_agree(self) -> "Config":
+        check_config(self)
         return self
-
-    @model_validator(mode="after")
-    def _indices_fit_their_types(self) -> "Config":
-        if self.null_block is not None and self.null_block >= self.num_blocks:
-            raise ConfigError(f"{self.null_block} is outside the cache of {self.num_blocks} blocks", "null_block")
-        for index, group in enumerate(self.kv_groups):
-            num_scratch_blocks = int(self.layout == "padded")
-            last_slot = (self.num_blocks + num_scratch_blocks) * group.block_size - 1
-            if self.slot_dtype == "int32" and last_slot > limits.INT32_MAX:
-                raise ConfigError(f"slot {last_slot} of KV group {index} overflows int32; use int64", "slot_dtype")
-            if self.num_blocks * group.kernel_blocks_per_block - 1 > limits.INT32_MAX:
-                raise ConfigError("kernel block ids overflow int32", f"kv_groups.{index}.kernel_block_size")
-        return self
-
-    @model_validator(mode="after")
-    def _memory_is_bounded(self) -> "Config":
-        if self.max_tracked_requests < self.max_num_seqs:
-            raise ConfigError(f"must be at least max_num_seqs ({self.max_num_seqs})", "max_tracked_requests")
-        entries = self.max_tracked_requests * _entries_per_request(self.kv_groups, self.max_model_len)
-        if entries > limits.MAX_BLOCK_TABLE_ENTRIES:
-            raise ConfigError(
-                f"block tables for {self.max_tracked_requests} requests would hold {entries} entries, above the limit "
-                f"of {limits.MAX_BLOCK_TABLE_ENTRIES}; lower this, max_num_seqs or max_tracked_requests",
-                "max_model_len",
-            )
-        if len(self.kv_groups) * self.max_num_batched_tokens > limits.MAX_SLOTS_PER_STEP:
-            raise ConfigError(
-                f"times {len(self.kv_groups)} KV groups is above the limit of {limits.MAX_SLOTS_PER_STEP}",
-                "max_num_batched_tokens",
-            )
-        return self
-
-
-def _check_padded(config: Config) -> None:
-    group, *others = config.kv_groups
-    if others or group.sliding_window or group.recurrent or group.kernel_blocks_per_block > 1:
-        problem = "the padded layout takes one group of full attention, with no kernel block size of its own"
-        raise ConfigError(problem, "kv_groups")
-    if config.contiguous_pa and config.num_blocks >= limits.MAX_BLOCK_LIST_ENTRIES:
-        raise ConfigError(f"must be below {limits.MAX_BLOCK_LIST_ENTRIES} under contiguous_pa", "num_blocks")
-    if config.prefill_memory_budget or config.num_kv_heads:
-        for name in ("num_kv_heads", "head_size", *([] if config.fused_attention else ["num_heads"])):
-            if getattr(config, name) is None:
-                raise ConfigError("is required to work out the memory of a prefill", name)
-    for name in ("prompt_buckets", "decode_buckets"):
-        if not getattr(config, name) and config.bucketing.strategy != "none":
-            problem = "has none that suit block_size, max_model_len and max_num_batched_tokens"
-            raise ConfigError(f"{problem}; list some, or set bucketing.strategy to none", name)
-    if config.merged_prefill and config.prompt_buckets and config.prompt_buckets[0][0] != 1:
-        raise ConfigError("needs a bucket of one row under merged_prefill", "prompt_buckets")
-    for bucket in config.decode_buckets:
-        if bucket[1] != 1:
-            raise ConfigError(f"{list(bucket)} has a query other than 1; each draft takes a row", "decode_buckets")

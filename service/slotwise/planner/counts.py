@@ -1,23 +1,31 @@
 """What was real in a step, and what was padding."""
 
-from typing import NamedTuple
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from slotwise.planner.config import Config
 
 PHASES = ("decode", "extend", "prefill")
 DECODE, EXTEND, PREFILL = range(len(PHASES))
 COMPOSITIONS = ("decode_only", "prefill_only", "mixed")
 FLAT_CAUSES = ("graph", "data_parallel")
+ASCEND_CAUSES = (*FLAT_CAUSES, "prefill_alignment", "decode_duplication")
 PADDED_CAUSES = ("query_length", "prefill_pad_rows", "decode_pad_rows")
-PADDING_CAUSES = FLAT_CAUSES + PADDED_CAUSES
+PADDING_CAUSES = ASCEND_CAUSES + PADDED_CAUSES
 
 
 class FlatCounts(NamedTuple):
+    """Under PCP, these are for all its ranks together."""
+
     tokens: tuple[int, ...]  # In the order of PHASES.
     kv_blocks: tuple[int, ...]  # Blocks that attention reads, over all KV groups, in the order of PHASES.
     padding_tokens: tuple[int, ...]  # In the order of `causes`.
 
     @property
     def causes(self) -> tuple[str, ...]:
-        return FLAT_CAUSES
+        return ASCEND_CAUSES[: len(self.padding_tokens)]
 
     @property
     def composition(self) -> str | None:
@@ -48,6 +56,10 @@ class PaddedCounts(NamedTuple):
 
 
 Counts = FlatCounts | PaddedCounts
+
+
+def causes_of(config: Config) -> tuple[str, ...]:
+    return PADDED_CAUSES if config.layout == "padded" else ASCEND_CAUSES if config.uses_acl else FLAT_CAUSES
 
 
 def _composition(counts: Counts) -> str | None:

@@ -7,7 +7,7 @@ from pydantic import Field, StrictBool, model_validator
 
 from slotwise.planner import limits
 from slotwise.planner.errors import ConfigError
-from slotwise.planner.schema import Natural, Positive, Section
+from slotwise.planner.schema import Natural, Positive, Section, sent_if_set
 
 
 class KVGroup(Section):
@@ -18,15 +18,20 @@ class KVGroup(Section):
     sliding_window: Positive | None = None
     recurrent: StrictBool = False
     num_speculative_blocks: Annotated[Natural, Field(le=limits.MAX_SPEC_TOKENS)] = 0
+    sharded: StrictBool = sent_if_set(True)
 
     @property
     def kernel_blocks_per_block(self) -> int:
         return self.block_size // (self.kernel_block_size or self.block_size)
 
-    def table_width(self, max_model_len: int) -> int:
+    def num_shards(self, cp_size: int) -> int:
+        """The ranks that each store a part of every block. A recurrent state cannot be cut by token."""
+        return cp_size if self.sharded and not self.recurrent else 1
+
+    def table_width(self, max_model_len: int, cp_size: int = 1) -> int:
         """Blocks in one row of the table. Attention kernels want a row to span a multiple of 128 tokens."""
         alignment = 128 // math.gcd(128, self.block_size)
-        needed = -(-max_model_len // self.block_size) + self.num_speculative_blocks
+        needed = -(-max_model_len // (self.block_size * self.num_shards(cp_size))) + self.num_speculative_blocks
         return -(-needed // alignment) * alignment
 
     @model_validator(mode="after")

@@ -11,6 +11,7 @@ from slotwise.planner.config import Config
 from slotwise.planner.delta import Columns, Delta, Snapshot
 from slotwise.planner.kernel import Fields, entry_point
 from slotwise.planner.layouts.admitted import Admitted
+from slotwise.planner.layouts.ascend import AscendLayout
 from slotwise.planner.layouts.flat import FlatLayout
 from slotwise.planner.layouts.padded import PaddedLayout
 from slotwise.planner.plan import Plan
@@ -31,11 +32,11 @@ class Pipeline:
         self.state = RequestState(config)
         self._settings = settings_of(config)
         self._setting_fields, self._scratch_fields = tuple(self._settings), tuple(scratch_for(config))
-        self._layout = (
-            FlatLayout(config, self._setting_fields)
-            if config.layout == "flat"
-            else PaddedLayout(config, self._scratch_fields)
-        )
+        self._layout: PaddedLayout | AscendLayout | FlatLayout
+        if config.layout == "padded":
+            self._layout = PaddedLayout(config, self._scratch_fields)
+        else:
+            self._layout = (AscendLayout if config.uses_acl else FlatLayout)(config, self._setting_fields)
         self.warnings = self._layout.warnings
         # What `_admit` finds out about the current step.
         self._phases = np.empty(config.max_num_seqs, np.uint8)
@@ -50,7 +51,7 @@ class Pipeline:
 
     def propose(self, delta: Delta) -> Shape:
         """How the step would run without other ranks. Changes nothing."""
-        return self._layout.propose(self._review(delta))
+        return self._layout.propose(delta, self._review(delta))
 
     def restore(self, snapshot: Snapshot) -> None:
         self.state = RequestState.from_snapshot(self.config, snapshot)

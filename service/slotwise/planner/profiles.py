@@ -9,10 +9,12 @@ _CUDA = {
     "layout": "flat",
     "null_block": 0,
     "kv_groups": (KVGroup(),),
+    "slot_dtype": "int64",
     "order": "four_region",
     "graph_rule": "v1",
     "graph_mode": "FULL_AND_PIECEWISE",
 }
+_ASCEND = _CUDA | {"kv_groups": (KVGroup(block_size=128),), "graph_rule": "acl"}
 
 # A profile is only a set of defaults. No stage asks for its name.
 PROFILES: Mapping[str, Mapping[str, Any]] = {
@@ -26,10 +28,26 @@ PROFILES: Mapping[str, Mapping[str, Any]] = {
         "order": "decode_first",
         "graph_mode": "FULL",
     },
+    "ascend": _ASCEND,
+    "ascend-310p": _ASCEND | {"graph_rule": "acl_310p", "slot_dtype": "int32"},
 }
 
 LAYOUT_SETTINGS: Mapping[str, tuple[str, ...]] = {
-    "flat": ("graph_rule", "performance_mode", "capture_sizes"),
+    "flat": (
+        "graph_rule",
+        "performance_mode",
+        "capture_sizes",
+        "pcp_size",
+        "pcp_rank",
+        "pcp_split",
+        "dcp_size",
+        "dcp_rank",
+        "cp_interleave",
+        "mla",
+        "spec_method",
+        "chunked_prefill",
+        "sequence_parallel_size",
+    ),
     "padded": (
         "max_prefill_batch_size",
         "merged_prefill",

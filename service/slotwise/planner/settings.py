@@ -22,7 +22,10 @@ class Settings(NamedTuple):
     is_sorted: bool
     decode_threshold: int
     one_token_extends_only: bool  # Whether a longer extend stops a step from being a uniform decode.
-    block_sizes: Int32s  # [num_kv_groups], 0 for a group without per-token slots.
+    cp_rank: int
+    cp_interleave: int
+    num_shards: Int32s  # [num_kv_groups]
+    block_sizes: Int32s  # [num_kv_groups] Over all shards; 0 for a group without per-token slots.
     sliding_windows: Int32s  # [num_kv_groups], 0 for none.
     table_widths: Int32s  # [num_kv_groups]
 
@@ -56,7 +59,10 @@ def settings_of(config: Config) -> Settings:
         is_sorted=config.order == "sorted",
         decode_threshold=config.decode_threshold,
         one_token_extends_only=config.graph_rule == "v2",
-        block_sizes=np.array([0 if group.recurrent else group.block_size for group in groups], np.int32),
+        cp_rank=config.cp_rank,
+        cp_interleave=config.cp_interleave,
+        num_shards=np.array([group.num_shards(config.cp_size) for group in groups], np.int32),
+        block_sizes=np.where([group.recurrent for group in groups], 0, config.tokens_per_block).astype(np.int32),
         sliding_windows=np.array([group.sliding_window or 0 for group in groups], np.int32),
         table_widths=np.array(config.table_widths, np.int32),
     )

@@ -1,10 +1,11 @@
 """Planning without history, and the warm-up that is made of it."""
 
+from typing import Any
+
 from slotwise.planner.batch import FlatBatch
 from slotwise.planner.config import Config
 from slotwise.planner.pipeline import Pipeline
 from slotwise.planner.plan import Plan
-from slotwise.planner.profiles import LAYOUT_SETTINGS
 from slotwise.planner.roster import Roster
 from slotwise.planner.step import Step
 
@@ -14,11 +15,15 @@ def plan_once(config: Config, step: Step) -> Plan:
     return Pipeline(config).plan(Roster(config).resolve(step))
 
 
-def compile_kernels(*layouts: str) -> None:
-    """Compile the kernels of these layouts or of all, or load them from the cache, so that no real step waits."""
-    for layout in layouts or LAYOUT_SETTINGS:
-        shapes = {"bucketing": {"strategy": "none"}} if layout == "padded" else {}
-        config = Config(layout=layout, order="sorted", num_blocks=2, max_num_seqs=1, max_model_len=1, **shapes)
+def compile_kernels(only_for: Config | None = None) -> None:
+    """Compile the kernels that one config needs or all, or load them from the cache, so that no real step waits."""
+    kinds: dict[str, dict[str, Any]] = {
+        "flat": {"dcp_size": 2},
+        "acl": {"graph_rule": "acl"},
+        "padded": {"layout": "padded", "bucketing": {"strategy": "none"}},
+    }
+    for settings in [kinds["acl" if only_for.uses_acl else only_for.layout]] if only_for else kinds.values():
+        config = Config(order="sorted", num_blocks=2, max_num_seqs=1, max_model_len=1, **settings)
         planner, roster = Pipeline(config), Roster(config)
         step = Step(["warm-up"], [0], [1], num_prompt_tokens=[1], block_ids=[[[1]]])
         (batch,) = planner.plan(roster.resolve(step)).batches

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 
 from slotwise.planner.batch import REASONS, PaddedBatch, Reason
+from slotwise.planner.config import Config
 from slotwise.planner.counts import COMPOSITIONS, PADDING_CAUSES, PHASES, PaddedCounts
 from slotwise.planner.plan import Plan
 from slotwise.planner.step import GraphMode
@@ -57,17 +58,22 @@ class Tally:
         for batch in plan.batches:
             self.forward_passes[batch.graph_mode, batch.reason] += 1
             self.batch_rows.add(batch.num_reqs)
-            self.batch_tokens.add(batch.num_tokens)
-            self.padding_ratio.add(waste(batch.num_tokens, batch.num_tokens_after_padding - batch.num_tokens))
             if isinstance(batch, PaddedBatch):
+                real, padding = batch.num_tokens, batch.num_tokens_after_padding - batch.num_tokens
                 self.bucket_misses[batch.phase] += batch.bucket_miss is not None
                 self.decode_batch_tokens += batch.num_tokens if batch.phase == "decode" else 0
                 self.over_budget += batch.over_budget
+            else:  # Under PCP a batch is only one rank's part of the step.
+                real, padding = sum(counts.tokens), sum(counts.padding_tokens)
+            self.batch_tokens.add(real)
+            self.padding_ratio.add(waste(real, padding))
 
-    def waste(self, layout: str) -> dict[str, float]:
+    def waste(self, config: Config) -> dict[str, float]:
         real, padding = sum(self.tokens.values()), sum(self.padding_tokens.values())
-        if layout == "flat":
-            return {"tokens": waste(real, padding)}
+        if config.layout == "flat":
+            causes = ("prefill_alignment", "decode_duplication", "graph") if config.uses_acl else ()
+            shares = {cause: self.padding_tokens[cause] / max(real + padding, 1) for cause in causes}
+            return {"tokens": waste(real, padding), **shares}
         decode_padding, blocks, padding_blocks = (
             self.padding_tokens["decode_pad_rows"],
             self.kv_blocks,

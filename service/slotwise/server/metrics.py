@@ -21,10 +21,10 @@ class _Engine:
     """Tells which rank of an engine is the first to report each step."""
 
     def __init__(self) -> None:
-        self._last_by_rank: dict[int, int] = {}
+        self._last_by_rank: dict[tuple[int, int], int] = {}
         self._highest = -1
 
-    def is_first(self, rank: int, number: int) -> bool:
+    def is_first(self, rank: tuple[int, int], number: int) -> bool:
         last = self._last_by_rank.get(rank, -1)
         if number < last or number == last == 0:  # The engine has started again.
             self._last_by_rank.clear()
@@ -88,13 +88,13 @@ class Metrics(Collector):
 
     def _is_first(self, config: Config, number: int | None) -> bool:
         if number is None:
-            return config.rank == 0
+            return config.rank == config.cp_rank == 0
         if config.engine_id not in self._engines:
             self._engines[config.engine_id] = _Engine()
             if len(self._engines) > _MAX_ENGINES:
                 self._engines.popitem(last=False)
         self._engines.move_to_end(config.engine_id)
-        return self._engines[config.engine_id].is_first(config.rank, number)
+        return self._engines[config.engine_id].is_first((config.rank, config.cp_rank), number)
 
 
 def counter(name: str, description: str, label: str, totals: Mapping[str, int]) -> Metric:

@@ -20,6 +20,7 @@ from slotwise.planner.errors import (
 )
 from slotwise.planner.kv_group import KVGroup
 from slotwise.planner.plan import Plan
+from slotwise.planner.sharded_batch import AscendBatch, ShardedBatch
 from slotwise.planner.stages.graph import Shape, agree, dispatch
 from slotwise.planner.step import Agreed, Step
 from slotwise.planner.verifier import Verifier, verify
@@ -27,6 +28,7 @@ from slotwise.planner.verifier import Verifier, verify
 __all__ = [
     "PHASES",
     "Agreed",
+    "AscendBatch",
     "Batch",
     "Config",
     "ConfigError",
@@ -37,6 +39,7 @@ __all__ = [
     "Plan",
     "Planner",
     "Shape",
+    "ShardedBatch",
     "SlotwiseError",
     "StalePlanError",
     "Step",

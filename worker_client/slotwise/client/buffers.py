@@ -1,5 +1,6 @@
 """Host tensors whose addresses never change, as graph replay needs."""
 
+from collections import namedtuple
 from typing import Any, NamedTuple, overload
 
 import numpy as np
@@ -11,8 +12,9 @@ from slotwise.planner.block_table import pad_block, table_shape
 from slotwise.planner.buckets.largest import largest_arrays
 from slotwise.planner.config import Config
 from slotwise.planner.errors import ConfigError
+from slotwise.planner.sharded_batch import ASCEND_ARRAYS, ShardedBatch, ascend_shapes
 
-__all__ = ["BatchTensors", "PaddedTensors", "TorchBuffers"]
+__all__ = ["AscendTensors", "BatchTensors", "PaddedTensors", "ShardedTensors", "TorchBuffers"]
 
 _OTHER_CONFIG = "the batch was planned under another config than these buffers have"
 
@@ -31,6 +33,11 @@ class BatchTensors(NamedTuple):
     bonus_logits_indices: torch.Tensor
     slot_mapping: tuple[torch.Tensor, ...]
     block_table: tuple[torch.Tensor, ...]
+
+
+# The same, with the further arrays of a ShardedBatch and of an AscendBatch.
+ShardedTensors = namedtuple("ShardedTensors", (*BatchTensors._fields, "local_seq_lens"))  # type: ignore[misc]
+AscendTensors = namedtuple("AscendTensors", (*ShardedTensors._fields, *ASCEND_ARRAYS))  # type: ignore[misc]
 
 
 class PaddedTensors(NamedTuple):
@@ -61,6 +68,8 @@ class TorchBuffers:
         self._buffers = (_FlatBuffers if config.layout == "flat" else _PaddedBuffers)(config, self.pin_memory)
 
     @overload
+    def load(self, batch: ShardedBatch) -> Any: ...
+    @overload
     def load(self, batch: FlatBatch) -> BatchTensors: ...
     @overload
     def load(self, batch: PaddedBatch) -> PaddedTensors: ...
@@ -72,7 +81,9 @@ class TorchBuffers:
 class _FlatBuffers:
     def __init__(self, config: Config, pin: bool) -> None:
         self._config = config
-        tokens, reqs, groups = config.max_num_batched_tokens, config.max_num_seqs, range(len(config.kv_groups))
+        self._kind: Any = AscendTensors if config.uses_acl else ShardedTensors if config.dcp_size > 1 else BatchTensors
+        # An ACL graph may add a padding request to a full batch.
+        tokens, reqs, groups = config.max_batch_len, config.max_num_seqs + config.uses_acl, range(len(config.kv_groups))
         self._vectors = {
             "positions": _Buffer((tokens,), "int64", 0, pin),
             "token_indices": _Buffer((tokens,), "int64", 0, pin),
@@ -84,7 +95,15 @@ class _FlatBuffers:
             "target_logits_indices": _Buffer((max(reqs * config.num_spec_tokens, 1),), "int64", 0, pin),
             "bonus_logits_indices": _Buffer((reqs,), "int64", 0, pin),
         }
-        self._slots = [_Buffer((tokens,), config.slot_dtype, -1, pin) for _ in groups]
+        if self._kind is not BatchTensors:
+            self._vectors["local_seq_lens"] = _Buffer((reqs,), "int32", 0, pin)
+        if config.uses_acl:
+            for name, (length, *rest) in zip(
+                ASCEND_ARRAYS, ascend_shapes(config, reqs, tokens, tokens, tokens, tokens // 2), strict=True
+            ):
+                dtype, pad = "bool" if name == "unpad_mask" else "int32", -1 if name == "token_groups" else 0
+                self._vectors[name] = _Buffer((max(length, 1), *rest), dtype, pad, pin)
+        self._slots = [_Buffer((config.pcp_size * tokens,), config.slot_dtype, -1, pin) for _ in groups]
         self._tables = [
             _Buffer(table_shape(config, each, reqs), "int32", pad_block(config, each), pin) for each in groups
         ]
@@ -98,7 +117,7 @@ class _FlatBuffers:
             raise ConfigError(_OTHER_CONFIG, "config")
         for group, table in enumerate(self._tables):
             tables.gather_into(batch, group, table.array, self._num_filled[group])
-        tensors = BatchTensors(
+        tensors: BatchTensors = self._kind(
             **{name: buffer.load(getattr(batch, name)) for name, buffer in self._vectors.items()},
             slot_mapping=tuple(
                 buffer.load(slots) for buffer, slots in zip(self._slots, batch.slot_mapping, strict=True)
@@ -106,7 +125,7 @@ class _FlatBuffers:
             block_table=tuple(table.tensor[: batch.num_reqs_after_padding] for table in self._tables),
         )
         # The running sum must not fall, however far past the batch a kernel reads.
-        self._vectors["query_start_loc"].array[len(batch.query_start_loc) :] = batch.num_tokens
+        self._vectors["query_start_loc"].array[len(batch.query_start_loc) :] = batch.query_start_loc[-1]
         return tensors
 
 

@@ -52,7 +52,7 @@ class Planner:
         from slotwise.planner.pipeline import Pipeline
         from slotwise.planner.stateless import compile_kernels
 
-        compile_kernels(config.layout)
+        compile_kernels(config)
         self.config = config
         self._roster = Roster(config)
         # Its state is the mirror. It takes in the sidecar's plans too, so it can take over at any step.

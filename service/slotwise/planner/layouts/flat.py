@@ -1,5 +1,7 @@
 """The flat layout: one batch, with its tokens end to end."""
 
+import numpy as np
+
 from slotwise.planner.arrays import INT32, Int32s, UInt8s
 from slotwise.planner.batch import Batch, FlatBatch
 from slotwise.planner.block_table import BlockTables
@@ -9,9 +11,11 @@ from slotwise.planner.delta import Columns, Delta
 from slotwise.planner.kernel import Fields, entry_point
 from slotwise.planner.layouts.admitted import Admitted
 from slotwise.planner.settings import Settings
-from slotwise.planner.stages.count import ByPhase, count_padding, count_real
+from slotwise.planner.sharded_batch import ShardedBatch
+from slotwise.planner.stages.count import ByPhase, count_blocks, count_padding, count_tokens
 from slotwise.planner.stages.flat import FlatArrays, allocate_flat, fill_flat
 from slotwise.planner.stages.graph import Dispatcher, Shape
+from slotwise.planner.stages.slots import local_len
 from slotwise.planner.state import RequestState, StateArrays, update_state
 
 _NOTHING = FlatCounts((0, 0, 0), (0, 0, 0), (0, 0))
@@ -24,7 +28,7 @@ class FlatLayout:
         self._dispatcher = Dispatcher(config)
         self.warnings = self._dispatcher.warnings()
 
-    def propose(self, admitted: Admitted) -> Shape:
+    def propose(self, delta: Delta, admitted: Admitted) -> Shape:
         return self._dispatcher.dispatch(admitted.num_tokens, admitted.uniform_decode)
 
     def commit(self, delta: Delta, admitted: Admitted, state: RequestState) -> tuple[list[Batch], FlatCounts]:
@@ -33,17 +37,25 @@ class FlatLayout:
         if not num_tokens and not delta.agreed:
             state.update(delta, order)
             return [], _NOTHING
-        own = self.propose(admitted)
+        own = self._dispatcher.dispatch(num_tokens, admitted.uniform_decode)
         shape = self._dispatcher.follow(delta.agreed, own, num_tokens) if delta.agreed else own
 
-        padded_reqs, num_groups = shape.num_reqs_after_padding or len(order), len(self._config.kv_groups)
-        arrays = allocate_flat(len(order), admitted.num_drafts, padded_reqs, shape.num_tokens_after_padding, num_groups)
+        config, size = self._config, shape.num_tokens_after_padding
+        padded_reqs = shape.num_reqs_after_padding or len(order)
+        arrays = allocate_flat(len(order), admitted.num_drafts, padded_reqs, size, (len(config.kv_groups), size))
         tokens, kv_blocks = _commit(admitted.step, self._setting_fields, state.fields, admitted.phases, order, arrays)
         state.finish_step(delta)
 
         tables = BlockTables(state, state.num_steps)
-        batch = FlatBatch(delta.req_ids, shape.graph_mode, shape.reason, num_tokens, order, *arrays, _tables=tables)
-        if self._config.slot_dtype == "int32":
+        if config.dcp_size > 1:
+            local_seq_lens = np.empty(padded_reqs, INT32)
+            _local_seq_lens(
+                FlatArrays(*arrays).seq_lens, config.cp_rank, config.cp_size, config.cp_interleave, local_seq_lens
+            )
+            arrays += (local_seq_lens,)
+        kind = ShardedBatch if config.dcp_size > 1 else FlatBatch
+        batch = kind(delta.req_ids, shape.graph_mode, shape.reason, num_tokens, order, *arrays, _tables=tables)
+        if config.slot_dtype == "int32":
             batch.slot_mapping = batch.slot_mapping.astype(INT32)
         return [batch], FlatCounts(tokens, kv_blocks, count_padding(num_tokens, shape, own))
 
@@ -56,4 +68,10 @@ def _commit(
     state, batch = StateArrays(*state_fields), FlatArrays(*arrays)
     update_state(step, order, state)
     fill_flat(step, settings, state.block_ids, phases, order, batch)
-    return count_real(settings, batch)
+    return count_tokens(step.num_scheduled_tokens, phases), count_blocks(step, settings, phases)
+
+
+@entry_point
+def _local_seq_lens(seq_lens: Int32s, rank: int, shards: int, interleave: int, out: Int32s) -> None:
+    for row, length in enumerate(seq_lens):
+        out[row] = local_len(length, rank, shards, interleave)

@@ -38,7 +38,7 @@ class PaddedLayout:
         )
         self.warnings = bucket_warnings(config)
 
-    def propose(self, admitted: Admitted) -> NoReturn:
+    def propose(self, delta: Delta, admitted: Admitted) -> NoReturn:
         raise no_data_parallel("step")
 
     def commit(self, delta: Delta, admitted: Admitted, state: RequestState) -> tuple[list[Batch], PaddedCounts]:

@@ -2,10 +2,11 @@
 
 from slotwise.planner.arrays import Int32s, UInt8s
 from slotwise.planner.counts import DECODE, EXTEND, PREFILL, PaddedCounts
+from slotwise.planner.delta import Columns
 from slotwise.planner.kernel import kernel
 from slotwise.planner.padded_settings import Pass
 from slotwise.planner.settings import Settings
-from slotwise.planner.stages.flat import FlatArrays
+from slotwise.planner.stages.classify import context_len
 from slotwise.planner.stages.graph import Shape
 from slotwise.planner.window import first_visible_column
 
@@ -13,17 +14,15 @@ ByPhase = tuple[int, int, int]
 
 
 @kernel
-def count_real(settings: Settings, batch: FlatArrays) -> tuple[ByPhase, ByPhase]:
-    """Tokens, and the KV blocks that attention reads."""
-    tokens = blocks = (0, 0, 0)
-    starts = batch.query_start_loc
-    for row, phase in enumerate(batch.phases):
-        tokens = _add(tokens, phase, starts[row + 1] - starts[row])
+def count_blocks(step: Columns, settings: Settings, phases: UInt8s) -> ByPhase:
+    """The KV blocks that attention reads in the flat layout, on each rank."""
+    blocks = (0, 0, 0)
     for block_size, window in zip(settings.block_sizes, settings.sliding_windows):  # noqa: B905 - Numba has no strict.
-        for row in range(len(batch.phases) if block_size else 0):
-            first = first_visible_column(batch.seq_lens[row] - (starts[row + 1] - starts[row]), window, block_size)
-            blocks = _add(blocks, batch.phases[row], (batch.seq_lens[row] - 1) // block_size - first + 1)
-    return tokens, blocks
+        for index in range(len(step.rows) if block_size else 0):
+            context = context_len(step, index)
+            last = (context + step.num_scheduled_tokens[index] - 1) // block_size
+            blocks = _add(blocks, phases[index], last - first_visible_column(context, window, block_size) + 1)
+    return blocks
 
 
 @kernel

@@ -32,7 +32,8 @@ Finding = tuple[int, int, int, int, int]
     CIRCULAR_CONTEXT,
     TOO_MANY_PADDED_TOKENS,
     TOO_MANY_LISTED_BLOCKS,
-) = range(26)
+    DECODE_AFTER_PREFILL,
+) = range(27)
 NOTHING = SOUND, 0, 0, 0, 0
 
 # Field and problem. "blocks" stands for whichever of block_ids and new_block_ids the request sent.
@@ -75,6 +76,10 @@ _MESSAGES = {
     CIRCULAR_CONTEXT: (
         "block_ids",
         "its context in block {value} is written in this step by request {other}, which must run after it",
+    ),
+    DECODE_AFTER_PREFILL: (
+        "order",
+        "puts this decode in row {value}, behind prefill {other}, but the PCP split needs all decodes first",
     ),
     TOO_MANY_PADDED_TOKENS: ("num_scheduled_tokens", "pads the step to {value} tokens, above the limit of {bound}"),
     TOO_MANY_LISTED_BLOCKS: ("block_ids", "pads the step's lists to {value} blocks, above the limit of {bound}"),

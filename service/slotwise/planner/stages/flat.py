@@ -8,8 +8,7 @@ from slotwise.planner.arrays import BOOL, INT32, INT64, UINT8, Bools, Int32s, In
 from slotwise.planner.delta import Columns
 from slotwise.planner.kernel import kernel
 from slotwise.planner.settings import Settings
-
-PAD_SLOT = -1
+from slotwise.planner.stages.slots import PAD_SLOT, fill_slots
 
 
 class FlatArrays(NamedTuple):
@@ -29,7 +28,7 @@ class FlatArrays(NamedTuple):
 
 
 def allocate_flat(
-    num_reqs: int, num_drafts: int, padded_reqs: int, padded_tokens: int, num_groups: int
+    num_reqs: int, num_drafts: int, padded_reqs: int, padded_tokens: int, slots_shape: tuple[int, int]
 ) -> tuple[Any, ...]:
     """The fields of FlatArrays."""
     return (
@@ -40,7 +39,7 @@ def allocate_flat(
         np.empty(padded_reqs, INT32),
         np.empty(padded_tokens, INT64),
         np.empty(padded_tokens, INT64),
-        np.empty((num_groups, padded_tokens), INT64),
+        np.empty(slots_shape, INT64),
         np.empty(num_reqs + num_drafts, INT64),
         np.empty(num_drafts, INT64),
         np.empty(num_reqs, INT64),
@@ -52,15 +51,15 @@ def fill_flat(
     step: Columns, settings: Settings, block_ids: Int32s, phases: UInt8s, order: Int32s, out: FlatArrays
 ) -> None:
     """`block_ids` has taken in the step already."""
-    _fill_rows(step, phases, order, out)
+    fill_rows(step, phases, order, out)
     _fill_tokens(settings.max_model_len, out)
-    _fill_logits(step.num_draft_tokens, order, out)
-    for group, block_size in enumerate(settings.block_sizes):
-        _fill_slots(block_ids[group], block_size, out, out.slot_mapping[group])
+    fill_logits(step.num_draft_tokens, order, out)
+    for group in range(len(settings.block_sizes)):
+        _fill_slots(settings, group, block_ids[group], out, out.slot_mapping[group])
 
 
 @kernel
-def _fill_rows(step: Columns, phases: UInt8s, order: Int32s, out: FlatArrays) -> None:
+def fill_rows(step: Columns, phases: UInt8s, order: Int32s, out: FlatArrays) -> None:
     num_tokens = out.query_start_loc[0] = 0
     for row, index in enumerate(order):
         scheduled = step.num_scheduled_tokens[index]
@@ -88,7 +87,7 @@ def _fill_tokens(max_model_len: int, out: FlatArrays) -> None:
 
 
 @kernel
-def _fill_logits(drafts: Int32s, order: Int32s, out: FlatArrays) -> None:
+def fill_logits(drafts: Int32s, order: Int32s, out: FlatArrays) -> None:
     entry = 0
     for row, index in enumerate(order):
         last = out.query_start_loc[row + 1] - 1
@@ -100,16 +99,12 @@ def _fill_logits(drafts: Int32s, order: Int32s, out: FlatArrays) -> None:
 
 
 @kernel
-def _fill_slots(block_ids: Int32s, block_size: int, out: FlatArrays, slots: Int64s) -> None:
-    """slot = table[position // block_size] * block_size + position % block_size, with one division per row."""
-    token = 0
+def _fill_slots(settings: Settings, group: int, block_ids: Int32s, out: FlatArrays, slots: Int64s) -> None:
+    shards, interleave, token = settings.num_shards[group], settings.cp_interleave, 0
+    block_size = settings.block_sizes[group] // shards
     for row in range(len(out.idx_mapping) if block_size else 0):
-        fixed_row, end = out.idx_mapping[row], out.query_start_loc[row + 1]
-        column, offset = divmod(out.positions[token], block_size)
-        while token < end:
-            slots[token] = block_ids[fixed_row, column] * block_size + offset
-            token, offset = token + 1, offset + 1
-            if offset == block_size:
-                column, offset = column + 1, 0
+        table, end = block_ids[out.idx_mapping[row]], out.query_start_loc[row + 1]
+        fill_slots(table, block_size, shards, interleave, settings.cp_rank, out.positions[token], slots[token:end])
+        token = end
     for pad in range(token, len(slots)):
         slots[pad] = PAD_SLOT

@@ -17,7 +17,7 @@ class Shape(NamedTuple):
     graph_mode: GraphMode
     num_tokens: int
     num_tokens_after_padding: int
-    num_reqs_after_padding: int | None  # Only a FULL graph pads requests.
+    num_reqs_after_padding: int | None  # Set where the graph fixes the number of requests.
     uniform_decode: bool
     reason: Reason | None  # Set exactly when `graph_mode` is NONE.
 
@@ -32,28 +32,37 @@ class Dispatcher:
         rounded = whole_decodes(sizes, query_len)
         if config.graph_rule == "v1" and "FULL" in config.graph_mode:
             sizes = rounded = rounded or at_most([query_len], max(sizes, default=0))
+        elif config.uses_acl:  # A size that the worker did not name has no graph.
+            sizes = tuple(size for size in sizes if size % config.sequence_parallel_size == 0)
+            rounded = tuple(size for size in sizes if size % query_len == 0)
         self._largest_size = max(sizes, default=0)
         self._has_decode_graphs = config.graph_mode in ("FULL_AND_PIECEWISE", "FULL_DECODE_ONLY")
         self._decode_sizes = at_most(rounded, config.max_num_seqs * query_len) if self._has_decode_graphs else ()
         self._general_sizes = () if config.graph_mode == "FULL_DECODE_ONLY" else sizes
         self._general_mode: GraphMode = "FULL" if config.graph_mode == "FULL" else "PIECEWISE"
 
-    def dispatch(self, num_tokens: int, uniform_decode: bool) -> Shape:
+    def dispatch(self, num_tokens: int, uniform_decode: bool, state_allows_graph: bool = True) -> Shape:
         if num_tokens == 0:
             # An idle rank proposes one dummy decode, which holds no other rank back.
             num_tokens, uniform_decode = self._query_len, True
+        if not state_allows_graph and self._config.capture_sizes:
+            return self._eager(num_tokens, uniform_decode, "attention_state")
         if uniform_decode and (size := _smallest_fit(self._decode_sizes, num_tokens)):
             return Shape("FULL", num_tokens, size, size // self._query_len, True, None)
         if size := _smallest_fit(self._general_sizes, num_tokens):
             return self._general(num_tokens, size, uniform_decode)
-        return Shape("NONE", num_tokens, num_tokens, None, uniform_decode, self._why_eager(num_tokens, uniform_decode))
+        return self._eager(num_tokens, uniform_decode, self._why_eager(num_tokens, uniform_decode))
 
     def follow(self, agreed: Agreed, own: Shape, num_tokens: int) -> Shape:
         """The shape on which the ranks agreed, provided that this rank, which proposed `own`, can run it."""
-        size, mode, limit = agreed.num_tokens, agreed.graph_mode, self._config.max_num_batched_tokens
+        size, mode, limit = agreed.num_tokens, agreed.graph_mode, self._config.max_batch_len
         if not num_tokens <= size <= limit:
             problem = f"{size} is outside {num_tokens} (the step's tokens) to {limit} (max_num_batched_tokens)"
             raise StepError(problem, "agreed.num_tokens")
+        if size % self._config.sequence_parallel_size:
+            raise StepError(f"{size} is no multiple of sequence_parallel_size", "agreed.num_tokens")
+        if mode != "NONE" and own.reason == "attention_state":
+            raise StepError("this step's attention state has no graph", "agreed.graph_mode")
         if mode == "NONE":
             return Shape("NONE", num_tokens, size, None, own.uniform_decode, own.reason or "data_parallel")
         if mode == "FULL" and self._has_decode_graphs:
@@ -78,8 +87,13 @@ class Dispatcher:
         )
 
     def _general(self, num_tokens: int, size: int, uniform_decode: bool) -> Shape:
-        num_reqs = min(size, self._config.max_num_seqs) if self._general_mode == "FULL" else None
+        pads_requests = self._general_mode == "FULL" and not self._config.uses_acl
+        num_reqs = min(size, self._config.max_num_seqs) if pads_requests else None
         return Shape(self._general_mode, num_tokens, size, num_reqs, uniform_decode, None)
+
+    def _eager(self, num_tokens: int, uniform_decode: bool, reason: Reason) -> Shape:
+        size = num_tokens + -num_tokens % self._config.sequence_parallel_size
+        return Shape("NONE", num_tokens, size, None, uniform_decode, reason)
 
     def _why_eager(self, num_tokens: int, uniform_decode: bool) -> Reason:
         if not self._config.capture_sizes:
@@ -93,10 +107,12 @@ def dispatch(config: Config, num_tokens: int, uniform_decode: bool = False) -> S
     """How a load would run on its own. Stateless. An idle rank passes 0 tokens."""
     if config.layout != "flat":
         raise no_data_parallel("config")
-    if type(num_tokens) is not int or not 0 <= num_tokens <= config.max_num_batched_tokens:
+    if type(num_tokens) is not int or not 0 <= num_tokens <= config.max_batch_len:
         problem = f"must be an int from 0 to max_num_batched_tokens, not {brief(num_tokens)}"
         raise StepError(problem, "num_tokens")
-    return Dispatcher(config).dispatch(num_tokens, uniform_decode)
+    # Only the requests could tell whether any other load has an attention state with a graph.
+    is_safe = uniform_decode or not num_tokens or config.graph_rule != "acl_310p"
+    return Dispatcher(config).dispatch(num_tokens, uniform_decode, is_safe)
 
 
 def agree(config: Config, proposals: Sequence[Shape]) -> list[Agreed]:
@@ -104,10 +120,10 @@ def agree(config: Config, proposals: Sequence[Shape]) -> list[Agreed]:
     if not proposals:
         raise StepError("needs one entry per rank", "proposals")
     mode = min((proposal.graph_mode for proposal in proposals), key=GRAPH_MODES.index)
-    if mode == "NONE":
+    if mode == "NONE" and config.sequence_parallel_size == 1:
         keeps_padding = config.graph_rule == "v1"
         return [Agreed(each.num_tokens_after_padding if keeps_padding else each.num_tokens, mode) for each in proposals]
-    if config.graph_rule == "v1":
+    if config.graph_rule != "v2":
         return [Agreed(max(each.num_tokens_after_padding for each in proposals), mode)] * len(proposals)
     largest = max(each.num_tokens for each in proposals)
     common = dispatch(config, largest, all(each.uniform_decode for each in proposals))

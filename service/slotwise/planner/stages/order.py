@@ -103,6 +103,17 @@ def _decodes_first(step: Columns, seated: Int32s, sizes: Int32s, order: Int32s, 
 
 
 @kernel
+def is_in_first_region(step: Columns, settings: Settings, index: int) -> bool:
+    """Whether the order counts a request as a decode. One without regions is taken to mean what four_region does."""
+    if settings.num_regions == 2:
+        return runs_as_decode(step, index)
+    prompt, computed, scheduled = step.num_prompt_tokens, step.num_computed_tokens, step.num_scheduled_tokens
+    return (
+        _region(prompt[index], computed[index], scheduled[index], settings.decode_threshold, settings.num_regions) == 0
+    )
+
+
+@kernel
 def _region(prompt: int, computed: int, scheduled: int, threshold: int, num_regions: int) -> int:
     if num_regions == 3:  # decode, extend, prefill
         return 0 if scheduled <= threshold else 1 if computed else 2

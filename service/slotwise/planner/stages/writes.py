@@ -37,7 +37,10 @@ def check_writes(step: Columns, settings: Settings, state: StateArrays, scratch:
             runs[num_runs, BLOCK], runs[num_runs, WRITER] = block, index
             num_runs, position, column = num_runs + 1, run_end, column + 1
     scratch.num_runs[0] = num_runs
-    return _check_overlaps(runs[:num_runs], group, scratch.buckets)
+    fault, index, _, slot, other = _check_overlaps(runs[:num_runs], group, scratch.buckets)
+    # Runs count a block's slots over all shards. The worker knows the slot by its number on the rank that stores it.
+    stripe, within = divmod(slot, settings.cp_interleave)
+    return fault, index, group, stripe // settings.num_shards[group] * settings.cp_interleave + within, other
 
 
 @kernel

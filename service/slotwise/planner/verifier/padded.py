@@ -30,6 +30,7 @@ def verify_padded(config: Config, rows: list[Row], batches: list[PaddedBatch], p
     for group, batch in zip(groups, batches, strict=True):
         require(bool(group), "batches: one has no request")
         verify_requests(config, group, batch)
+        equal("num_tokens", [batch.num_tokens], [sum(row.scheduled for row in group)])
         if batch.phase == "decode":
             decodes = set(group)
             require(group == [row for row in rows if row in decodes], "req_ids: the decodes are not in row order")
@@ -74,7 +75,8 @@ def _prefill_need(config: Config, group: list[Row], batch: PaddedBatch) -> tuple
         require(rows <= config.max_prefill_batch_size, f"shape: {rows} rows are above max_prefill_batch_size")
         require(rows * query <= config.max_num_batched_tokens, "shape: a group is padded past the token budget")
         require(not batch.over_budget, "over_budget: only a single request may be")
-        require(not is_cheapest or batch.bucket_miss is None, "bucket_miss: cheapest groups only on warmed shapes")
+        is_warmed = batch.bucket_miss is None or not config.prompt_buckets
+        require(not is_cheapest or is_warmed, "bucket_miss: cheapest groups only on warmed shapes")
         may_share_context = is_cheapest and config.prefill_memory_budget is not None
         require(may_share_context or not any(blocks), "batches: a request with context must run alone")
     return (1, sum(queries), sum(blocks)) if config.merged_prefill else (len(group), max(queries), max(blocks))

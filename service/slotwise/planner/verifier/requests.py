@@ -14,7 +14,6 @@ if TYPE_CHECKING:
 
 
 def verify_requests(config: Config, rows: list[Row], batch: Batch) -> None:
-    require(batch.num_tokens == sum(row.scheduled for row in rows), "num_tokens: is not the number scheduled")
     has_reason = batch.reason is not None
     require((batch.graph_mode == "NONE") == has_reason, "reason: must be given exactly when there is no graph")
     equal_array("step_indices", batch.step_indices, "int32", [row.listed_at for row in rows])
@@ -27,16 +26,33 @@ def verify_requests(config: Config, rows: list[Row], batch: Batch) -> None:
 
 
 def written_slots(config: Config, group: int, rows: list[Row]) -> list[int]:
-    """Each token's slot, request by request. No two are the same."""
-    field, size = f"slot_mapping[{group}]", config.kv_groups[group].block_size
-    slots: list[int] = []
+    """Each token's slot, request by request, or -1 if another rank stores it. No two share a slot on any rank."""
+    kv_group, field = config.kv_groups[group], f"slot_mapping[{group}]"
+    shards = config.pcp_size * config.dcp_size if kv_group.sharded else 1
+    size, span = kv_group.block_size, kv_group.block_size * shards
+    cells: list[int] = []  # Places in the blocks of all ranks together.
     for row in rows:
         table = row.tables[group]
-        if row.positions.stop > len(table) * size:
+        if row.positions.stop > len(table) * span:
             raise VerificationError(f"request {row.id!r}: {field}: a position is past the block table")
-        for block in table[row.positions.start // size : row.positions[-1] // size + 1]:
+        for block in table[row.positions.start // span : row.positions[-1] // span + 1]:
             if block == config.null_block or not 0 <= block < config.num_blocks:
                 raise VerificationError(f"request {row.id!r}: {field}: block {block} may not be written")
-        slots += [table[position // size] * size + position % size for position in row.positions]
-    require(len(set(slots)) == len(slots), f"{field}: two tokens are written to one slot")
-    return slots
+        cells += [table[position // span] * span + position % span for position in row.positions]
+    require(len(set(cells)) == len(cells), f"{field}: two tokens are written to one slot")
+    if shards == 1:
+        return cells
+    stripe, rank = config.cp_interleave, config.pcp_rank * config.dcp_size + config.dcp_rank
+    return [
+        cell // span * size + cell % span // (stripe * shards) * stripe + cell % stripe
+        if cell // stripe % shards == rank
+        else -1
+        for cell in cells
+    ]
+
+
+def stored_on(config: Config, rank: int, length: int) -> int:
+    """Of a sequence's first `length` tokens, those that a rank stores."""
+    stripe, shards = config.cp_interleave, config.pcp_size * config.dcp_size
+    whole_stripes, rest = divmod(length, stripe)
+    return len(range(rank, whole_stripes, shards)) * stripe + (rest if whole_stripes % shards == rank else 0)

@@ -23,4 +23,4 @@ class Row:
         self.discard = self.sent + self.scheduled < known
         caught_up = self.sent >= self.prompt and self.sent + 1 >= known
         self.phase = "decode" if caught_up else "extend" if self.sent else "prefill"
-        self.fits_decode_pass = first >= self.prompt and self.scheduled == 1 + self.drafts
+        self.fits_decode_pass: bool = first >= self.prompt and self.scheduled == 1 + self.drafts

@@ -1,0 +1,54 @@
+"""A flat batch's shape and graph."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from slotwise.planner.errors import VerificationError
+from slotwise.planner.verifier.compare import require
+from slotwise.planner.verifier.row import Row
+
+if TYPE_CHECKING:
+    from slotwise.planner.batch import FlatBatch
+    from slotwise.planner.config import Config
+
+
+def verify_shape(config: Config, rows: list[Row], batch: FlatBatch) -> None:
+    """The shape covers the need, and is a captured one or says why not."""
+    size, mode, query_len = batch.num_tokens_after_padding, batch.graph_mode, 1 + config.num_spec_tokens
+    require(batch.num_tokens <= size <= config.max_batch_len, f"shape: {size} tokens do not fit the step")
+    require(size % config.sequence_parallel_size == 0, f"shape: {size} is no multiple of sequence_parallel_size")
+
+    decode_graph = mode == "FULL" and config.graph_mode != "FULL"
+    padded_reqs = len(rows)
+    if mode != "NONE":
+        require(mode in config.graph_mode, f"graph_mode: {config.graph_mode} captures no {mode} graph")
+        rounded = decode_graph or (config.graph_rule == "v1" and "FULL" in config.graph_mode)
+        require(
+            _is_captured(config, size, query_len if rounded else 1), f"shape: no graph of {size} tokens is captured"
+        )
+    if mode == "FULL":
+        padded_reqs = size // query_len if decode_graph else min(size, config.max_num_seqs)
+        require(padded_reqs <= config.max_num_seqs, f"shape: no decode graph of {size} tokens is captured")
+        if config.uses_acl and not decode_graph:  # One more request holds the tokens that are left over.
+            padded_reqs = len(rows) + (size > batch.num_tokens or config.graph_rule == "acl_310p")
+    require(batch.num_reqs_after_padding == padded_reqs, f"seq_lens: needs {padded_reqs} rows")
+
+    for row in rows if decode_graph else ():
+        fits = row.phase != "prefill" and row.scheduled == query_len
+        if config.graph_rule == "v2" and row.phase == "extend":
+            fits = fits and row.scheduled == row.drafts + 1
+        if not fits:
+            raise VerificationError(f"request {row.id!r}: graph_mode: may not run in a decode graph")
+
+
+def _is_captured(config: Config, size: int, multiple: int) -> bool:
+    if size % multiple or size > max(config.capture_sizes, default=0):
+        return False
+    if config.uses_acl:
+        return size in config.capture_sizes
+    if any(size - multiple < captured <= size for captured in config.capture_sizes):
+        return True
+    # When every size rounds up past the largest, vLLM's V1 runner captures a single decode.
+    usable = max(config.capture_sizes) // multiple * multiple
+    return config.graph_rule == "v1" and size == multiple and min(config.capture_sizes) > usable
