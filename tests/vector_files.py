@@ -13,4 +13,4 @@ def load_cases(name):
 def each_case(name, keep=lambda case: True):
     cases = [case for case in load_cases(name) if keep(case)]
     assert cases
-    return pytest.mark.parametrize("case", cases, ids=[case["id"] for case in cases])
+    return pytest.mark.parametrize("case", cases, ids=[case.get("id") or case["name"] for case in cases])
