@@ -21,6 +21,10 @@ class Gap(NamedTuple):
 
 
 def find_gaps(config: Config) -> list[Gap]:
+    if not config.prompt_buckets:
+        seqs, blocks = config.max_num_seqs, config.capacity.max_context_blocks
+        everything = Gap("prefill", (1, seqs), (1, _longest_query(config)), (0, seqs * blocks), False)
+        return [everything, *_decode_gaps(config)]
     return [*_single_prompt_gaps(config), *_greedy_group_gaps(config), *_decode_gaps(config)]
 
 
