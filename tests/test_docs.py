@@ -36,6 +36,7 @@ def output(*command):
     [
         ("README.md", "connect("),
         ("docs/client.md", "agree("),
+        ("docs/ascend.md", "connect("),
         ("docs/padded.md", "connect("),
         ("docs/buckets.md", "read_gaudi_env("),
         pytest.param("docs/client.md", "TorchBuffers", marks=needs_torch),
@@ -59,7 +60,7 @@ def test_curl_calls_plan(running):
 
 
 def test_every_setting_and_metric_is_documented(running):
-    settings = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in ("config", "padded", "buckets"))
+    settings = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in ("config", "padded", "buckets", "ascend"))
     metrics = (ROOT / "docs" / "sidecar.md").read_text()
     sections = Config, KVGroup, Bucketing, Axis
     assert [name for section in sections for name in section.model_fields if f"`{name}`" not in settings] == []

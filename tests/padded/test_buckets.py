@@ -181,4 +181,6 @@ def test_variables_that_are_unset_or_unheeded_set_nothing():
 
 def test_the_limit_counts_only_buckets_within_the_token_budget():
     config = Config(**read_gaudi_env(LINEAR | {"VLLM_PROMPT_BS_BUCKET_MAX": "5"}), num_blocks=4096)
-    assert len(config.prompt_buckets) == (64 + 32 + 21 + 16 + 12) * 1023 + 5  # Only the shortest query has a 1,024th context.
+    assert (
+        len(config.prompt_buckets) == (64 + 32 + 21 + 16 + 12) * 1023 + 5
+    )  # Only the shortest query has a 1,024th context.
