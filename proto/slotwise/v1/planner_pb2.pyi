@@ -411,12 +411,14 @@ class AttachRequest(_message.Message):
     def __init__(self, open: _Optional[_Union[Open, _Mapping]] = ..., step: _Optional[bytes] = ..., snapshot: _Optional[bytes] = ...) -> None: ...
 
 class Open(_message.Message):
-    __slots__ = ("protocol_version", "config_json")
+    __slots__ = ("protocol_version", "config_json", "wants_shared_memory")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     CONFIG_JSON_FIELD_NUMBER: _ClassVar[int]
+    WANTS_SHARED_MEMORY_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     config_json: str
-    def __init__(self, protocol_version: _Optional[int] = ..., config_json: _Optional[str] = ...) -> None: ...
+    wants_shared_memory: bool
+    def __init__(self, protocol_version: _Optional[int] = ..., config_json: _Optional[str] = ..., wants_shared_memory: bool = ...) -> None: ...
 
 class AttachResponse(_message.Message):
     __slots__ = ("opened", "plan", "resync", "restored", "refusal")
@@ -433,10 +435,22 @@ class AttachResponse(_message.Message):
     def __init__(self, opened: _Optional[_Union[Opened, _Mapping]] = ..., plan: _Optional[bytes] = ..., resync: _Optional[_Union[Resync, _Mapping]] = ..., restored: _Optional[_Union[Restored, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ...) -> None: ...
 
 class Opened(_message.Message):
-    __slots__ = ("warnings",)
+    __slots__ = ("warnings", "shared_memory")
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    SHARED_MEMORY_FIELD_NUMBER: _ClassVar[int]
     warnings: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+    shared_memory: SharedMemory
+    def __init__(self, warnings: _Optional[_Iterable[str]] = ..., shared_memory: _Optional[_Union[SharedMemory, _Mapping]] = ...) -> None: ...
+
+class SharedMemory(_message.Message):
+    __slots__ = ("socket_name", "token", "request_bytes")
+    SOCKET_NAME_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_BYTES_FIELD_NUMBER: _ClassVar[int]
+    socket_name: str
+    token: bytes
+    request_bytes: int
+    def __init__(self, socket_name: _Optional[str] = ..., token: _Optional[bytes] = ..., request_bytes: _Optional[int] = ...) -> None: ...
 
 class Resync(_message.Message):
     __slots__ = ("expected_step",)

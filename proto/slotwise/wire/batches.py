@@ -12,6 +12,7 @@ from slotwise.planner.arrays import BOOL, INT32, INT64, UINT8
 from slotwise.planner.batch import BATCH_PHASES, BUCKET_MISSES, REASONS, AttentionBytes, Batch, FlatBatch, PaddedBatch
 from slotwise.planner.config import Config
 from slotwise.planner.delta import Delta
+from slotwise.planner.errors import WireError
 from slotwise.planner.sharded_batch import (
     ASCEND_ARRAYS,
     ATTENTION_STATES,
@@ -27,14 +28,14 @@ if TYPE_CHECKING:
     from slotwise.planner.block_table import BlockTables
 
 # Tag; mode, reason (0 for none); requests, padded requests, tokens, padded tokens, drafts; 4 bytes unused.
-_FLAT_BATCH = struct.Struct("<8s7I4x")
+FLAT_BATCH = struct.Struct("<8s7I4x")
 # Tag; attention bytes; mode, reason, phase, miss (0 for none), contiguous, over budget; requests, tokens, drafts,
 # logits; the shape; 4 bytes unused.
 _PADDED_BATCH = struct.Struct("<8s4Q13I4x")
 # Tag; attention state, the backend's, slot layout; decodes, decode tokens, local lengths, rows of all heads; 4 unused.
 _ASCEND_PART = struct.Struct("<8s7I4x")
-_FLAT_BATCH_TAG, _PADDED_BATCH_TAG, _ASCEND_PART_TAG = b"sw1flat.", b"sw1padd.", b"sw1ascd."
-_REASONS, _MISSES = (None, *REASONS), (None, *BUCKET_MISSES)
+FLAT_BATCH_TAG, _PADDED_BATCH_TAG, _ASCEND_PART_TAG = b"sw1flat.", b"sw1padd.", b"sw1ascd."
+REASON_CODES, _MISSES = (None, *REASONS), (None, *BUCKET_MISSES)
 
 
 def batch_parts(batch: Batch) -> list[Any]:
@@ -49,7 +50,7 @@ def batch_parts(batch: Batch) -> list[Any]:
 def read_batch(reader: Reader, config: Config, delta: Delta, tables: BlockTables | None) -> Batch:
     if config.layout == "padded":
         return _read_padded_batch(reader, config, delta)
-    fields = _read_flat_fields(reader, config)
+    fields = read_flat_fields(reader, config)
     if not config.uses_acl and config.dcp_size == 1:
         return FlatBatch(delta.req_ids, **fields, _tables=tables)
     fields["local_seq_lens"] = reader.array(INT32, len(fields["seq_lens"]))
@@ -61,10 +62,10 @@ def read_batch(reader: Reader, config: Config, delta: Delta, tables: BlockTables
 
 def _flat_batch_parts(batch: FlatBatch) -> list[Any]:
     num_reqs = batch.num_reqs
-    header = _FLAT_BATCH.pack(
-        _FLAT_BATCH_TAG,
+    header = FLAT_BATCH.pack(
+        FLAT_BATCH_TAG,
         GRAPH_MODES.index(batch.graph_mode),
-        _REASONS.index(batch.reason),
+        REASON_CODES.index(batch.reason),
         num_reqs,
         batch.num_reqs_after_padding,
         batch.num_tokens,
@@ -90,16 +91,15 @@ def _flat_batch_parts(batch: FlatBatch) -> list[Any]:
     ]
 
 
-def _read_flat_fields(reader: Reader, config: Config) -> dict[str, Any]:
-    mode, reason, num_reqs, padded_reqs, num_tokens, padded_tokens, drafts = reader.header(_FLAT_BATCH, _FLAT_BATCH_TAG)
-    slot_dtype, num_groups, num_slots = (
-        np.dtype(config.slot_dtype),
-        len(config.kv_groups),
-        config.pcp_size * padded_tokens,
-    )
+def read_flat_fields(reader: Reader, config: Config) -> dict[str, Any]:
+    mode, reason, num_reqs, padded_reqs, num_tokens, padded_tokens, drafts = reader.header(FLAT_BATCH, FLAT_BATCH_TAG)
+    if padded_reqs < num_reqs:
+        raise WireError("is garbled: it pads its requests to fewer", "plan")
+    slot_dtype, num_groups = np.dtype(config.slot_dtype), len(config.kv_groups)
+    num_slots = config.pcp_size * padded_tokens
     fields = {
         "graph_mode": reader.choice(GRAPH_MODES, mode),
-        "reason": reader.choice(_REASONS, reason),
+        "reason": reader.choice(REASON_CODES, reason),
         "num_tokens": num_tokens,
         "positions": reader.array(INT64, padded_tokens),
         "token_indices": reader.array(INT64, padded_tokens),
@@ -158,7 +158,7 @@ def _padded_batch_parts(batch: PaddedBatch) -> list[Any]:
         _PADDED_BATCH_TAG,
         *(batch.attention_bytes or (0, 0, 0, 0)),
         GRAPH_MODES.index(batch.graph_mode),
-        _REASONS.index(batch.reason),
+        REASON_CODES.index(batch.reason),
         BATCH_PHASES.index(batch.phase),
         _MISSES.index(batch.bucket_miss),
         batch.contiguous,
@@ -197,7 +197,7 @@ def _read_padded_batch(reader: Reader, config: Config, delta: Delta) -> PaddedBa
     size, num_lens, num_entries = rows * query, max(rows, num_reqs), blocks if is_decode else rows * blocks
     batch = PaddedBatch(
         graph_mode=reader.choice(GRAPH_MODES, mode),
-        reason=reader.choice(_REASONS, reason),
+        reason=reader.choice(REASON_CODES, reason),
         phase=BATCH_PHASES[phase],
         shape=(rows, query, blocks),
         contiguous=bool(contiguous),

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from slotwise.planner.arrays import INT32
 from slotwise.planner.config import Config
 from slotwise.planner.counts import FlatCounts, PaddedCounts, causes_of
-from slotwise.planner.delta import NEW, Columns, Delta, Snapshot
+from slotwise.planner.delta import NEW, NUM_REQUEST_COLUMNS, Delta, Snapshot
 from slotwise.planner.errors import WireError
 from slotwise.planner.plan import Plan
 from slotwise.planner.step import GRAPH_MODES, Agreed
@@ -26,46 +26,42 @@ if TYPE_CHECKING:
     from slotwise.planner.block_table import BlockTables
 
 # Tag, step number; requests, block ids, finished, bytes of ids; agreed tokens (0 for none), agreed mode.
-_STEP = struct.Struct("<8sQ6I")
+STEP = struct.Struct("<8sQ6I")
 # Tag, steps so far; requests, block ids, rows of the last batch, bytes of ids.
 _SNAPSHOT = struct.Struct("<8sQ4I")
 # Tag, step number; the layout's counts; requests, swaps, regions, batches. By the number of counts.
-_PLANS = {count: struct.Struct(f"<8sQ{count}Q4I") for count in (8, 10, 12)}
-_STEP_TAG, _SNAPSHOT_TAG, _PLAN_TAG = b"sw1step.", b"sw1snap.", b"sw1plan."
-
-_NUM_REQUEST_COLUMNS = Columns._fields.index("num_new_blocks")
+PLANS = {count: struct.Struct(f"<8sQ{count}Q4I") for count in (8, 10, 12)}
+STEP_TAG, _SNAPSHOT_TAG, PLAN_TAG = b"sw1step.", b"sw1snap.", b"sw1plan."
 
 
 def pack_step(number: int, delta: Delta) -> bytes:
-    step, agreed = delta.columns, delta.agreed
+    (values, num_reqs, _, num_block_ids, num_finished), agreed = delta.packed, delta.agreed
     ids = "\0".join(delta.new_req_ids.values()).encode()
-    sizes = len(step.rows), len(step.new_block_ids), len(step.finished_rows), len(ids)
-    agreement = (agreed.num_tokens, GRAPH_MODES.index(agreed.graph_mode)) if agreed else (0, 0)
-    parts: list[Any] = [_STEP.pack(_STEP_TAG, number, *sizes, *agreement), *step, ids]
+    tokens, mode = (agreed.num_tokens, GRAPH_MODES.index(agreed.graph_mode)) if agreed else (0, 0)
+    header = STEP.pack(STEP_TAG, number, num_reqs, num_block_ids, num_finished, len(ids), tokens, mode)
+    parts: tuple[Any, ...] = header, values, ids
     return b"".join(parts)
 
 
-def unpack_step(data: bytes, config: Config, ids_by_row: NDArray[np.object_]) -> tuple[int, Delta]:
+def unpack_step(data: Any, config: Config, ids_by_row: NDArray[np.object_]) -> tuple[int, Delta]:
     """The step's number and delta. The arrays view a private copy, so the sender cannot change them."""
     reader = Reader(bytearray(data), "step")
-    number, num_reqs, num_block_ids, num_finished, id_bytes, agreed_tokens, mode = reader.header(_STEP, _STEP_TAG)
+    number, num_reqs, num_block_ids, num_finished, id_bytes, agreed_tokens, mode = reader.header(STEP, STEP_TAG)
     if num_reqs > config.max_tracked_requests or num_finished > config.max_tracked_requests:
         raise WireError("lists more requests than max_tracked_requests", "step")
     num_groups = len(config.kv_groups)
-    per_request = reader.array(INT32, _NUM_REQUEST_COLUMNS * num_reqs).reshape(_NUM_REQUEST_COLUMNS, num_reqs)
-    num_new_blocks = reader.array(INT32, num_reqs * num_groups).reshape(num_reqs, num_groups)
-    arrays = *per_request, num_new_blocks, reader.array(INT32, num_block_ids), reader.array(INT32, num_finished)
-    columns = Columns._make(arrays)
-    new_indices = (columns.admission == NEW).nonzero()[0].tolist()
+    values = reader.array(INT32, (NUM_REQUEST_COLUMNS + num_groups) * num_reqs + num_block_ids + num_finished)
+    rows, admission = values[:num_reqs], values[num_reqs : 2 * num_reqs]
+    new_indices = (admission == NEW).nonzero()[0].tolist()
     new_ids = reader.ids(id_bytes, len(new_indices))
     reader.end()
 
-    req_ids: Any = ids_by_row.take(columns.rows, mode="clip")  # The check stage refuses a row out of range.
+    req_ids: Any = ids_by_row.take(rows, mode="clip")  # The check stage refuses a row out of range.
     new_req_ids = {}
     for index, req_id in zip(new_indices, new_ids, strict=True):
-        req_ids[index] = new_req_ids[int(columns.rows[index])] = req_id
+        req_ids[index] = new_req_ids[rows.item(index)] = req_id
     agreed = Agreed(agreed_tokens, reader.choice(GRAPH_MODES, mode)) if agreed_tokens else None
-    return number, Delta(req_ids, new_req_ids, columns, agreed)
+    return number, Delta(req_ids, new_req_ids, (values, num_reqs, num_groups, num_block_ids, num_finished), agreed)
 
 
 def pack_snapshot(snapshot: Snapshot) -> bytes:
@@ -76,7 +72,7 @@ def pack_snapshot(snapshot: Snapshot) -> bytes:
     return b"".join(parts)
 
 
-def unpack_snapshot(data: bytes, config: Config) -> Snapshot:
+def unpack_snapshot(data: Any, config: Config) -> Snapshot:
     reader = Reader(bytearray(data), "snapshot")
     num_steps, num_reqs, num_block_ids, num_rows, id_bytes = reader.header(_SNAPSHOT, _SNAPSHOT_TAG)
     if num_reqs > config.max_tracked_requests or num_rows > config.max_num_seqs:
@@ -96,18 +92,18 @@ def pack_plan(number: int, plan: Plan) -> bytes:
     counts: tuple[int, ...] = sum(plan.counts, ())
     num_reqs, num_regions = len(plan.step_indices), len(plan.region_sizes)
     sizes = num_reqs, len(plan.swaps), num_regions, len(plan.batches)
-    header = _PLANS[len(counts)].pack(_PLAN_TAG, number, *counts, *sizes)
+    header = PLANS[len(counts)].pack(PLAN_TAG, number, *counts, *sizes)
     parts: list[Any] = [header, plan.step_indices, plan.swaps, plan.region_sizes, gap(4 * (num_reqs + num_regions))]
     for batch in plan.batches:
         parts += batch_parts(batch)
     return b"".join(parts)
 
 
-def unpack_plan(data: bytes, config: Config, number: int, delta: Delta, tables: BlockTables | None) -> Plan:
-    """The plan that answers step `number`, as read-only views of `data`."""
+def unpack_plan(data: Any, config: Config, number: int, delta: Delta, tables: BlockTables | None) -> Plan:
+    """The plan that answers step `number`, as views of `data`."""
     reader = Reader(data, "plan")
     is_flat = config.layout == "flat"
-    header = reader.header(_PLANS[6 + len(causes_of(config)) + (0 if is_flat else 3)], _PLAN_TAG)
+    header = reader.header(PLANS[6 + len(causes_of(config)) + (0 if is_flat else 3)], PLAN_TAG)
     answers, counts, (num_reqs, num_swaps, num_regions, num_batches) = header[0], header[1:-4], header[-4:]
     if answers != number or num_reqs != len(delta.req_ids):
         raise WireError(f"does not answer step {number}", "plan")

@@ -19,7 +19,7 @@ def gap(num_bytes: int) -> bytes:
 class Reader:
     """Walks a buffer, and refuses to step past its end."""
 
-    def __init__(self, data: bytes | bytearray, name: str) -> None:
+    def __init__(self, data: Any, name: str) -> None:
         self._data = data
         self._name = name
         self._offset = 0
@@ -38,7 +38,7 @@ class Reader:
             return []
         start = self._advance(num_bytes)
         try:
-            ids = self._data[start : self._offset].decode().split("\0", count)
+            ids = bytes(self._data[start : self._offset]).decode().split("\0", count)
         except UnicodeDecodeError:
             raise WireError("is garbled: the request ids are not UTF-8", self._name) from None
         if len(ids) != count or not all(1 <= len(req_id) <= MAX_ID_LENGTH for req_id in ids):

@@ -18,3 +18,9 @@ def to_refusal(error: InputError) -> pb.Refusal:
 def from_refusal(refusal: pb.Refusal) -> InputError:
     req_id = refusal.req_id if refusal.HasField("req_id") else None
     return _ERRORS.get(refusal.kind, InputError)(refusal.problem, refusal.field or None, req_id)
+
+
+def unless_refused(response: pb.AttachResponse) -> pb.AttachResponse:
+    if response.HasField("refusal"):
+        raise from_refusal(response.refusal)
+    return response

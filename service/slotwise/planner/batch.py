@@ -59,7 +59,7 @@ class _Requests:
 
     @property
     def num_reqs(self) -> int:
-        return len(self.idx_mapping)
+        return len(self.step_indices)
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON form: every array is flat, and `slot_mapping` has one per KV group."""

@@ -1,15 +1,13 @@
 """Dense block tables, gathered from the fixed rows on the worker's side."""
 
-from typing import Any
-
 import numpy as np
 
 from slotwise.planner.arrays import Int32s
 from slotwise.planner.batch import FlatBatch
 from slotwise.planner.config import Config
-from slotwise.planner.errors import StalePlanError
-from slotwise.planner.kernel import entry_point, guarded_kernel
-from slotwise.planner.state import RequestState
+from slotwise.planner.errors import StalePlanError, WireError
+from slotwise.planner.kernel import entry_point, kernel
+from slotwise.planner.state import RequestState, StateArrays
 from slotwise.planner.window import first_visible_column
 
 
@@ -35,62 +33,71 @@ class BlockTables:
         tables = []
         for group in range(len(config.kv_groups)):
             tables.append(np.full(table_shape(config, group, num_rows), pad_block(config, group), np.int32))
-            self.gather_into(batch, group, tables[group], np.zeros(num_rows, np.int32))
+            # A copy, because a second, read-only array type would be compiled in mid-step.
+            DenseTable(config, group, tables[group]).fill(self.current(), batch, batch.idx_mapping.copy())
         return tuple(tables)
 
-    def gather_into(self, batch: FlatBatch, group: int, table: Int32s, num_filled: Int32s) -> None:
-        """Overwrite `table`, in whose rows all past `num_filled` is padding already, and update `num_filled`."""
-        state = self._state
-        if state.num_steps != self._num_steps:
+    def current(self) -> StateArrays:
+        if self._state.num_steps != self._num_steps:
             raise StalePlanError("a later step has changed the blocks: read block_table before planning the next step")
-        kv_group = self.config.kv_groups[group]
-        # Copies, because a second, read-only array type would be compiled in mid-step.
-        idx_mapping = batch.idx_mapping.copy()
-        _gather_rows(
-            state.arrays.block_ids[group],
-            state.arrays.num_blocks[group],
-            idx_mapping,
-            batch._context_lens().copy() if kv_group.sliding_window else idx_mapping,  # Unused without a window.
-            kv_group.block_size * kv_group.num_shards(self.config.cp_size),
-            kv_group.kernel_blocks_per_block,
-            kv_group.sliding_window or 0,
-            pad_block(self.config, group),
-            table,
-            num_filled,
-        )
+        return self._state.arrays
+
+
+class DenseTable:
+    """One KV group's table, in an array that starts as padding and may be filled again and again."""
+
+    def __init__(self, config: Config, group: int, array: Int32s) -> None:
+        kv_group = config.kv_groups[group]
+        self._window = kv_group.sliding_window or 0
+        num_filled = np.zeros(len(array), np.int32)  # Past this, each row is padding already.
+        block_size, factor = config.tokens_per_block[group], kv_group.kernel_blocks_per_block
+        self._arguments = group, block_size, factor, self._window, pad_block(config, group), array, num_filled
+
+    def fill(self, state: StateArrays, batch: FlatBatch, idx_mapping: Int32s) -> None:
+        context_lens = batch._context_lens().copy() if self._window else idx_mapping  # Unused without a window.
+        if not _gather(state.block_ids, state.num_blocks, idx_mapping, context_lens, *self._arguments):
+            raise WireError("names rows that this worker's tables do not have", "plan")
 
 
 @entry_point
-def _gather_rows(*arguments: Any) -> None:
-    _gather(*arguments)
-
-
-@guarded_kernel
 def _gather(
     block_ids: Int32s,
     num_blocks: Int32s,
     idx_mapping: Int32s,
     context_lens: Int32s,
+    group: int,
     block_size: int,
     factor: int,
     sliding_window: int,
     pad: int,
     table: Int32s,
     num_filled: Int32s,
-) -> None:
-    for row in range(len(num_filled)):
+) -> bool:
+    """The rows come on the sidecar's word, so each is checked. The loops over blocks then need no checks."""
+    if not len(idx_mapping) <= min(len(table), len(context_lens)):
+        return False
+    for row in range(len(table)):
         first = end = 0
         if row < len(idx_mapping):
-            end = num_blocks[idx_mapping[row]]
+            fixed_row = idx_mapping[row]
+            if not 0 <= fixed_row < num_blocks.shape[1] or num_blocks[group, fixed_row] * factor > table.shape[1]:
+                return False
+            end = num_blocks[group, fixed_row]
             first = min(first_visible_column(context_lens[row], sliding_window, block_size), end)
-            _expand(block_ids[idx_mapping[row], first:end], factor, table[row, first * factor : end * factor])
-        table[row, : first * factor] = pad
-        table[row, end * factor : num_filled[row]] = pad
+            _expand(block_ids[group, fixed_row], first, end, factor, table[row])
+        for column in range(first * factor):
+            table[row, column] = pad
+        for column in range(end * factor, num_filled[row]):
+            table[row, column] = pad
         num_filled[row] = end * factor
+    return True
 
 
-@guarded_kernel
-def _expand(blocks: Int32s, factor: int, kernel_blocks: Int32s) -> None:
-    for part in range(factor):
-        for column in range(len(blocks)):
+@kernel
+def _expand(blocks: Int32s, first: int, end: int, factor: int, kernel_blocks: Int32s) -> None:
+    if factor == 1:
+        for column in range(np.uint32(first), np.uint32(end)):  # Unsigned indices let the loop be vectorised.
+            kernel_blocks[column] = blocks[column]
+    for part in range(factor if factor > 1 else 0):
+        for column in range(first, end):
             kernel_blocks[column * factor + part] = blocks[column] * factor + part

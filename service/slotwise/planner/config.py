@@ -48,8 +48,8 @@ def _default_capture_sizes(given: dict[str, Any]) -> tuple[int, ...]:
         interactive=given["performance_mode"] == "interactivity",
     )
     if given["graph_rule"].startswith("acl") and given["max_cudagraph_capture_size"] is None:
-        return at_most(sizes, given["max_num_seqs"] * (1 + given["num_spec_tokens"]))
-    return sizes
+        sizes = at_most(sizes, given["max_num_seqs"] * (1 + given["num_spec_tokens"]))
+    return tuple(size + -size % given["sequence_parallel_size"] for size in sizes)
 
 
 def _capacity(given: Mapping[str, Any]) -> Capacity:
@@ -200,6 +200,17 @@ class Config(Section):
         if profile not in PROFILES:
             raise ConfigError(f"{brief(profile)} is not one of {', '.join(PROFILES)}")
         return profile
+
+    @field_validator("kv_groups", mode="before")
+    @classmethod
+    def _block_size_by_profile(cls, groups: Any, info: ValidationInfo) -> Any:
+        if not isinstance(groups, (list, tuple)) or "profile" not in info.data:
+            return groups
+        default = {"block_size": PROFILES[info.data["profile"]]["kv_groups"][0].block_size}
+        return [
+            group | default if isinstance(group, dict) and group.get("block_size") is None else group
+            for group in groups
+        ]
 
     @field_validator("kv_groups")
     @classmethod

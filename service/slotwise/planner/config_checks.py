@@ -79,6 +79,8 @@ def _check_context_parallelism(config: Config) -> None:
 def _check_acl(config: Config) -> None:
     if config.mla and config.graph_rule == "acl_310p":
         raise ConfigError("the 310P has no MLA kernel", "mla")
+    if config.slot_dtype != "int32" and config.graph_rule == "acl_310p":
+        raise ConfigError("the 310P takes only int32 slots", "slot_dtype")
     if config.mla and config.uses_acl and config.decode_threshold > _MAX_MLA_DECODE_THRESHOLD:
         problem = f"{config.decode_threshold} is above {_MAX_MLA_DECODE_THRESHOLD}, the most that MLA's decode takes"
         raise ConfigError(problem, "decode_threshold")
@@ -96,7 +98,8 @@ def _check_indices_fit(config: Config) -> None:
         num_scratch_blocks = int(config.layout == "padded")
         last_slot = (config.num_blocks + num_scratch_blocks) * group.block_size - 1
         if config.slot_dtype == "int32" and last_slot > limits.INT32_MAX:
-            raise ConfigError(f"slot {last_slot} of KV group {index} overflows int32; use int64", "slot_dtype")
+            problem = f"slot {last_slot} of KV group {index} overflows int32; lower num_blocks, or use int64"
+            raise ConfigError(problem + " where the device can", "slot_dtype")
         if config.num_blocks * group.kernel_blocks_per_block - 1 > limits.INT32_MAX:
             raise ConfigError("kernel block ids overflow int32", f"kv_groups.{index}.kernel_block_size")
 

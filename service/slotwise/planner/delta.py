@@ -1,6 +1,7 @@
 """A step and a worker's whole state as the kernels and the wire see them: by fixed row, not by id."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from slotwise.planner.arrays import Int32s
@@ -28,13 +29,36 @@ class Columns(NamedTuple):
     finished_rows: Int32s  # [num_finished]
 
 
-class Delta(NamedTuple):
+NUM_REQUEST_COLUMNS = Columns._fields.index("num_new_blocks")
+
+# All columns end to end, then the numbers of requests, KV groups, block ids and finished rows.
+PackedColumns = tuple[Int32s, int, int, int, int]
+
+
+def columns_of(values: Int32s, num_reqs: int, num_groups: int, num_block_ids: int, num_finished: int) -> Columns:
+    """Kernels call this too, since passing them one array is quicker than passing eleven."""
+    counts = values[: NUM_REQUEST_COLUMNS * num_reqs].reshape((NUM_REQUEST_COLUMNS, num_reqs))
+    ids_start = (NUM_REQUEST_COLUMNS + num_groups) * num_reqs
+    return Columns(
+        *(counts[0], counts[1], counts[2], counts[3], counts[4], counts[5], counts[6], counts[7]),
+        values[NUM_REQUEST_COLUMNS * num_reqs : ids_start].reshape((num_reqs, num_groups)),
+        values[ids_start : ids_start + num_block_ids],
+        values[ids_start + num_block_ids : ids_start + num_block_ids + num_finished],
+    )
+
+
+@dataclass(slots=True)
+class Delta:
     """A step whose ids are resolved to fixed rows."""
 
     req_ids: Sequence[str]
     new_req_ids: dict[int, str]  # By fixed row, in the order listed.
-    columns: Columns
+    packed: PackedColumns
     agreed: Agreed | None
+
+    @property
+    def columns(self) -> Columns:
+        return columns_of(*self.packed)
 
 
 class Snapshot(NamedTuple):

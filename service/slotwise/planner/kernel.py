@@ -8,6 +8,7 @@ runs once or twice, as one over KV groups does, spends most of its time starting
 import hashlib
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -18,7 +19,12 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Fields = tuple[Any, ...]  # A named tuple's, on their way into an entry point.
 
 _OPTIONS = {"error_model": "numpy", "forceinline": True, "_nrt": False, "no_cfunc_wrapper": True}
-_SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))))
+
+
+@cache
+def _digest(*folders: Path) -> str:
+    sources = (path.read_bytes() for folder in folders for path in sorted(folder.rglob("*.py")))
+    return hashlib.sha256(b"".join(sources)).hexdigest()[:12]
 
 
 def kernel(function: Function) -> Function:
@@ -34,7 +40,8 @@ def guarded_kernel(function: Function) -> Function:
 def entry_point(function: Function) -> Function:
     """Compiled code that Python calls. Pass it plain tuples: Numba takes a named one several times more slowly."""
     # Numba's cache would not notice a change in a kernel or constant from another file, so the name covers them all.
-    function.__qualname__ += f"_{_SOURCES.hexdigest()[:12]}"
+    planner, own = Path(__file__).parent, Path(function.__code__.co_filename).parent
+    function.__qualname__ += f"_{_digest(planner) if own.is_relative_to(planner) else _digest(planner, own)}"
     compiled = numba.njit(nogil=True, **_OPTIONS)(function)
     # With no folder to write to, as under a read-only root, each start compiles. A worker must not fail for that.
     with suppress(RuntimeError):

@@ -8,8 +8,8 @@ import numpy as np
 
 from slotwise.planner.arrays import INT32, Int32s, UInt8s
 from slotwise.planner.config import Config
-from slotwise.planner.delta import Columns, Delta, Snapshot
-from slotwise.planner.kernel import Fields, entry_point
+from slotwise.planner.delta import Columns, Delta, Snapshot, columns_of
+from slotwise.planner.kernel import Fields, entry_point, kernel
 from slotwise.planner.layouts.admitted import Admitted
 from slotwise.planner.layouts.ascend import AscendLayout
 from slotwise.planner.layouts.flat import FlatLayout
@@ -20,7 +20,7 @@ from slotwise.planner.stages.check import check
 from slotwise.planner.stages.classify import classify
 from slotwise.planner.stages.faults import SOUND, Finding, step_error
 from slotwise.planner.stages.graph import Shape
-from slotwise.planner.stages.order import order_rows, sorted_order
+from slotwise.planner.stages.order import order_rows
 from slotwise.planner.state import RequestState, StateArrays
 
 
@@ -31,12 +31,12 @@ class Pipeline:
         self.config = config
         self.state = RequestState(config)
         self._settings = settings_of(config)
-        self._setting_fields, self._scratch_fields = tuple(self._settings), tuple(scratch_for(config))
+        self.setting_fields, self.scratch_fields = tuple(self._settings), tuple(scratch_for(config))
         self._layout: PaddedLayout | AscendLayout | FlatLayout
         if config.layout == "padded":
-            self._layout = PaddedLayout(config, self._scratch_fields)
+            self._layout = PaddedLayout(config, self.scratch_fields)
         else:
-            self._layout = (AscendLayout if config.uses_acl else FlatLayout)(config, self._setting_fields)
+            self._layout = (AscendLayout if config.uses_acl else FlatLayout)(config, self.setting_fields)
         self.warnings = self._layout.warnings
         # What `_admit` finds out about the current step.
         self._phases = np.empty(config.max_num_seqs, np.uint8)
@@ -57,16 +57,12 @@ class Pipeline:
         self.state = RequestState.from_snapshot(self.config, snapshot)
 
     def _review(self, delta: Delta) -> Admitted:
-        step = tuple(delta.columns)
-        if self._settings.is_sorted:
-            order = sorted_order(delta.columns, self.config.decode_query_len)
-        else:
-            order = np.empty(len(delta.req_ids), INT32)
+        step, order = delta.packed, np.empty(len(delta.req_ids), INT32)
         finding, num_swaps, num_tokens, num_drafts, uniform = _admit(
             step,
-            self._setting_fields,
+            self.setting_fields,
             self.state.fields,
-            self._scratch_fields,
+            self.scratch_fields,
             self._phases,
             order,
             self._region_sizes,
@@ -88,8 +84,23 @@ def _admit(
     region_sizes: Int32s,
     swaps: Int32s,
 ) -> tuple[Finding, int, int, int, bool]:
-    step, settings = Columns(*step_fields), Settings(*setting_fields)
+    step, settings = columns_of(*step_fields), Settings(*setting_fields)
     state, scratch = StateArrays(*state_fields), Scratch(*scratch_fields)
+    return admit(step, settings, state, scratch, phases, order, region_sizes, swaps)
+
+
+@kernel
+def admit(
+    step: Columns,
+    settings: Settings,
+    state: StateArrays,
+    scratch: Scratch,
+    phases: UInt8s,
+    order: Int32s,
+    region_sizes: Int32s,
+    swaps: Int32s,
+) -> tuple[Finding, int, int, int, bool]:
+    """Returns what is wrong, or the numbers of swaps, tokens and drafts, and whether the step is a uniform decode."""
     finding = check(step, settings, state, scratch)
     if finding[0] != SOUND:
         return finding, 0, 0, 0, False

@@ -1,26 +1,34 @@
-"""Which request holds which fixed row. After this, request ids serve only as labels."""
+"""Which request holds which fixed row. After this, request ids serve only as labels.
+
+This runs in the worker on every step, so it joins bytes where NumPy would take several calls.
+"""
 
 import struct
+from bisect import insort
 from itertools import repeat
+from typing import Any
 
 import numpy as np
 
-from slotwise.planner.arrays import ABSENT, Int32s
+from slotwise.planner.arrays import ABSENT, INT32, Int32s
 from slotwise.planner.config import Config
-from slotwise.planner.delta import NEW, RESUMED, Columns, Delta
+from slotwise.planner.delta import NEW, RESUMED, Delta
 from slotwise.planner.errors import StepError
 from slotwise.planner.limits import MAX_ID_LENGTH
 from slotwise.planner.step import Step
 
-_NO_ROW = -1
+_ROW = struct.Struct("<i")
+_NO_ROW = _ABSENT = _ROW.pack(ABSENT)
+# Where these stand among a delta's columns.
+_ADMISSION, _PROMPT, _OUTPUT = 1, 2, 3
 
 
 class Roster:
     """Turns steps into deltas. `resolve` changes nothing; `commit` follows once the step is planned."""
 
     def __init__(self, config: Config) -> None:
-        self._config = config
-        self._rows: dict[str, int] = {}
+        self._max_num_seqs, self._num_groups = config.max_num_seqs, len(config.kv_groups)
+        self._rows: dict[str, bytes] = {}
         self._free_rows = list(range(config.max_tracked_requests))  # Ascending, so few rows are ever touched.
         self._num_prompt_tokens = np.zeros(config.max_tracked_requests, np.int32)
         self._num_output_tokens = np.zeros(config.max_tracked_requests, np.int32)
@@ -28,112 +36,119 @@ class Roster:
     def row(self, req_id: str) -> int:
         if req_id not in self._rows:
             raise StepError("is unknown", "id", req_id)
-        return self._rows[req_id]
+        return int.from_bytes(self._rows[req_id], "little")
 
     def resolve(self, step: Step) -> Delta:
-        num_reqs, limit = len(step.req_ids), self._config.max_num_seqs
-        if num_reqs > limit:
-            raise StepError(
-                f"the step has {num_reqs} requests, above max_num_seqs {limit}", "requests", step.req_ids[limit]
-            )
-        # A request that was aborted while it waited finishes without ever having been sent.
-        finished = {req_id: self._rows[req_id] for req_id in step.finished if req_id in self._rows}
-        row_list = list(map(self._rows.get, step.req_ids, repeat(_NO_ROW)))
-        if finished and not finished.keys().isdisjoint(step.req_ids):
-            row_list = [
-                _NO_ROW if req_id in finished else row for req_id, row in zip(step.req_ids, row_list, strict=True)
-            ]
-        finished_rows = sorted(finished.values())
-        admission = np.zeros(num_reqs, np.int32)
-        new_req_ids = self._assign_rows(step, row_list, admission, finished_rows)
-        if _NO_ROW in row_list:
-            req_id = step.req_ids[row_list.index(_NO_ROW)]
+        req_ids, (arrivals, first_with, counts, block_ids) = step.req_ids, step._changes
+        num_reqs, num_groups = len(req_ids), self._num_groups
+        if num_reqs > self._max_num_seqs:
+            problem = f"the step has {num_reqs} requests, above max_num_seqs {self._max_num_seqs}"
+            raise StepError(problem, "requests", req_ids[self._max_num_seqs])
+        rows = bytearray().join(map(self._rows.get, req_ids, repeat(_NO_ROW)))
+        finished_rows = self._finish(step, rows) if step.finished else []
+        new_req_ids = self._assign_rows(step, rows, finished_rows) if arrivals else {}
+        if (unknown := rows.find(_NO_ROW)) >= 0:
+            req_id = req_ids[unknown // _ROW.size]
             if req_id in new_req_ids.values():
                 raise StepError("is listed twice", "id", req_id)
             raise StepError("is unknown or finished; a new request needs block_ids and num_prompt_tokens", "id", req_id)
+        if len(first_with) != (num_groups in first_with):
+            index, count = min((index, count) for count, index in first_with.items() if count != num_groups)
+            field = "block_ids" if index in arrivals else "new_block_ids"
+            raise StepError(f"has {count} lists for {num_groups} KV groups", field, req_ids[index])
 
-        rows = np.frombuffer(bytearray(struct.pack(f"<{num_reqs}i", *row_list)), np.int32)
-        drafts, rejected = step.num_draft_tokens, step.num_rejected_tokens
-        columns = Columns(
-            rows,
-            admission,
-            *self._prompt_and_output_counts(step, rows, admission),
+        zeros, drafts, rejected = bytes(len(rows)), step.num_draft_tokens, step.num_rejected_tokens
+        columns: list[Any] = [
+            *(rows, zeros, zeros),
+            step.num_output_tokens if step._has_every_output else zeros,
             step.num_computed_tokens,
             step.num_scheduled_tokens,
-            np.zeros(num_reqs, np.int32) if drafts is None else np.maximum(drafts, 0),
-            np.full(num_reqs, ABSENT, np.int32) if rejected is None else rejected,
-            self._num_new_blocks(step),
-            step.updated_block_ids,
-            np.array(finished_rows, np.int32),
+            zeros if drafts is None else np.maximum(drafts, 0),
+            _ABSENT * num_reqs if rejected is None else rejected,
+            counts if first_with else zeros * num_groups,
+            block_ids,
+            *map(_ROW.pack, finished_rows),
+        ]
+        values = np.frombuffer(bytearray().join(columns), INT32)
+        self._recall_counts(step, new_req_ids, values, num_reqs)
+        return Delta(
+            req_ids, new_req_ids, (values, num_reqs, num_groups, len(block_ids), len(finished_rows)), step.agreed
         )
-        return Delta(step.req_ids, new_req_ids, columns, step.agreed)
 
     def commit(self, step: Step, delta: Delta) -> None:
-        if step.finished:
-            self._free_rows += [self._rows.pop(req_id) for req_id in step.finished if req_id in self._rows]
-            self._free_rows.sort()
-        del self._free_rows[: len(delta.new_req_ids)]
-        for row, req_id in delta.new_req_ids.items():
-            self._rows[req_id] = row
+        values, num_reqs, _, _, num_finished = delta.packed
+        if num_finished:
+            for req_id in step.finished:
+                if (row := self._rows.pop(req_id, None)) is not None:
+                    insort(self._free_rows, int.from_bytes(row, "little"))
+        if delta.new_req_ids:
+            del self._free_rows[: len(delta.new_req_ids)]
+            for new_row, req_id in delta.new_req_ids.items():
+                self._rows[req_id] = _ROW.pack(new_row)
 
-        columns = delta.columns
-        num_output_tokens = columns.num_output_tokens
+        rows, outputs = values[:num_reqs], values[_OUTPUT * num_reqs : (_OUTPUT + 1) * num_reqs]
         if step.num_rejected_tokens is not None:
             # The scheduler counted rejected drafts as output. Remembering them would look like a replay.
-            num_output_tokens = np.maximum(num_output_tokens - np.maximum(step.num_rejected_tokens, 0), 0)
-        self._num_prompt_tokens.put(columns.rows, columns.num_prompt_tokens)
-        self._num_output_tokens.put(columns.rows, num_output_tokens)
+            outputs = np.maximum(outputs - np.maximum(step.num_rejected_tokens, 0), 0)
+        self._num_output_tokens.put(rows, outputs)
+        if step._changes.arrivals or step.num_prompt_tokens is not None:
+            self._num_prompt_tokens.put(rows, values[_PROMPT * num_reqs : _OUTPUT * num_reqs])
 
-    def _assign_rows(self, step: Step, rows: list[int], admission: Int32s, finished_rows: list[int]) -> dict[int, str]:
-        """Mark the requests that bring a whole table, and give the new ones the lowest free rows."""
-        arriving = [update.listed_at for update in step.block_updates if update.replaces]
-        free_rows = iter(sorted(finished_rows + self._free_rows[: len(arriving)]))
-        new_rows: dict[str, int] = {}
-        for index in arriving:
-            req_id = step.req_ids[index]
-            if rows[index] != _NO_ROW:
-                admission[index] = RESUMED
+    def _finish(self, step: Step, rows: bytearray) -> list[int]:
+        """The rows that are given up. An id that is also listed is new again, so it is struck from `rows`."""
+        # A request that was aborted while it waited finishes without ever having been sent.
+        finished = {self._rows[req_id] for req_id in step.finished if req_id in self._rows}
+        for row in finished:
+            at = rows.find(row)
+            while at >= 0:
+                if at % _ROW.size == 0:
+                    rows[at : at + _ROW.size] = _NO_ROW
+                at = rows.find(row, at + 1)
+        return sorted([int.from_bytes(row, "little") for row in finished])
+
+    def _assign_rows(self, step: Step, rows: bytearray, finished_rows: list[int]) -> dict[int, str]:
+        """Give the new requests the lowest free rows."""
+        arrivals, new_req_ids, seen = step._changes.arrivals, {}, set()
+        free_rows = iter(sorted(finished_rows + self._free_rows[: len(arrivals)]))
+        for index, prompt in arrivals.items():
+            if not rows.startswith(_NO_ROW, index * _ROW.size):
                 continue
-            if req_id in new_rows:
+            req_id = step.req_ids[index]
+            if req_id in seen:
                 raise StepError("is listed twice", "id", req_id)
-            _check_new_request(step, index)
-            admission[index] = NEW
-            rows[index] = new_rows[req_id] = next(free_rows, _NO_ROW)
-            if rows[index] == _NO_ROW:
-                limit = self._config.max_tracked_requests
+            _check_new_request(req_id, prompt)
+            if (row := next(free_rows, None)) is None:
+                limit = len(self._num_prompt_tokens)
                 raise StepError(f"all {limit} max_tracked_requests are held; list ended ones in finished", "id", req_id)
-        return {row: req_id for req_id, row in new_rows.items()}
+            _ROW.pack_into(rows, index * _ROW.size, row)
+            new_req_ids[row] = req_id
+            seen.add(req_id)
+        return new_req_ids
 
-    def _prompt_and_output_counts(self, step: Step, rows: Int32s, admission: Int32s) -> tuple[Int32s, Int32s]:
+    def _recall_counts(self, step: Step, new_req_ids: dict[int, str], values: Int32s, num_reqs: int) -> None:
         """A count that the step leaves out keeps its last value, unless the request starts again on another prompt."""
-        prompt, output = self._num_prompt_tokens.take(rows), self._num_output_tokens.take(rows)
+        rows, prompts = values[:num_reqs], values[_PROMPT * num_reqs : _OUTPUT * num_reqs]
+        self._num_prompt_tokens.take(rows, None, prompts, "clip")
+        outputs = None if step._has_every_output else values[_OUTPUT * num_reqs : (_OUTPUT + 1) * num_reqs]
+        if outputs is not None:
+            self._num_output_tokens.take(rows, None, outputs, "clip")
+        for index, prompt in step._changes.arrivals.items():
+            is_new = rows.item(index) in new_req_ids
+            values[_ADMISSION * num_reqs + index] = NEW if is_new else RESUMED
+            if prompt != ABSENT and (is_new or prompt != prompts[index]):
+                prompts[index] = prompt
+                if outputs is not None:
+                    outputs[index] = 0
         if (given := step.num_prompt_tokens) is not None:
-            for update in step.block_updates:
-                index = update.listed_at
-                if update.replaces and (admission[index] == NEW or given[index] not in (ABSENT, prompt[index])):
-                    output[index] = 0
-            np.copyto(prompt, given, where=given != ABSENT)
-        if step.num_output_tokens is not None:
-            np.copyto(output, step.num_output_tokens, where=step.num_output_tokens != ABSENT)
-        return prompt, output
-
-    def _num_new_blocks(self, step: Step) -> Int32s:
-        num_groups = len(self._config.kv_groups)
-        counts = np.zeros((len(step.req_ids), num_groups), np.int32)
-        for update in step.block_updates:
-            if len(update.counts) != num_groups:
-                problem = f"has {len(update.counts)} lists for {num_groups} KV groups"
-                raise StepError(problem, update.field, step.req_ids[update.listed_at])
-            for group, count in enumerate(update.counts):
-                counts[update.listed_at, group] = count
-        return counts
+            np.copyto(prompts, given, where=given != ABSENT)
+        if outputs is not None and (given := step.num_output_tokens) is not None:
+            np.copyto(outputs, given, where=given != ABSENT)
 
 
-def _check_new_request(step: Step, index: int) -> None:
-    req_id = step.req_ids[index]
+def _check_new_request(req_id: str, prompt: int) -> None:
     if not 1 <= len(req_id) <= MAX_ID_LENGTH:
         raise StepError(f"must have 1 to {MAX_ID_LENGTH} characters", "id", req_id)
-    if "\0" in req_id or req_id.encode(errors="replace").decode() != req_id:
+    if "\0" in req_id or not (req_id.isascii() or req_id.encode(errors="replace").decode() == req_id):
         raise StepError("must be valid Unicode without NUL", "id", req_id)
-    if step.num_prompt_tokens is None or step.num_prompt_tokens[index] == ABSENT:
+    if prompt == ABSENT:
         raise StepError("is required for a new request", "num_prompt_tokens", req_id)

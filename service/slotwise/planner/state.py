@@ -9,9 +9,11 @@ import numpy as np
 
 from slotwise.planner.arrays import Bools, Int32s
 from slotwise.planner.config import Config
-from slotwise.planner.delta import RUNNING, Columns, Delta, Snapshot
+from slotwise.planner.delta import RUNNING, Columns, Delta, Snapshot, columns_of
 from slotwise.planner.errors import WireError
-from slotwise.planner.kernel import entry_point, guarded_kernel
+from slotwise.planner.kernel import entry_point, guarded_kernel, kernel
+
+kernel(columns_of)  # Not where it is defined, which must load without Numba.
 
 
 class StateArrays(NamedTuple):
@@ -43,7 +45,8 @@ class RequestState:
 
     def update(self, delta: Delta, order: Int32s) -> None:
         """Take in a step that has passed a check, and the order that was chosen for it."""
-        _update_state(tuple(delta.columns), order, self.fields)
+        if not _update_state(delta.packed, order, self.fields):
+            raise WireError("orders rows that the step does not have", "plan")
         self.finish_step(delta)
 
     def finish_step(self, delta: Delta) -> None:
@@ -114,8 +117,14 @@ def update_state(step: Columns, order: Int32s, state: StateArrays) -> None:
 
 
 @entry_point
-def _update_state(step_fields: tuple[Any, ...], order: Int32s, state_fields: tuple[Any, ...]) -> None:
-    update_state(Columns(*step_fields), order, StateArrays(*state_fields))
+def _update_state(step_fields: tuple[Any, ...], order: Int32s, state_fields: tuple[Any, ...]) -> bool:
+    """Changes nothing if the order is out of range."""
+    is_in_range = True
+    for index in order:
+        is_in_range &= 0 <= index < len(order)
+    if is_in_range:
+        update_state(columns_of(*step_fields), order, StateArrays(*state_fields))
+    return is_in_range
 
 
 def _check_snapshot(config: Config, snapshot: Snapshot) -> None:

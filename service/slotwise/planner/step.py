@@ -4,9 +4,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, get_args
 
-from slotwise.planner.arrays import Int32s, host_list, int32s
+import numpy as np
+
+from slotwise.planner.arrays import ABSENT, Int32s, host_list, int32s
 from slotwise.planner.errors import StepError, brief, field_name
-from slotwise.planner.limits import MAX_BATCHED_TOKENS
+from slotwise.planner.limits import MAX_BATCHED_TOKENS, MAX_KV_GROUPS
 
 # Weakest first: data-parallel ranks settle on the lowest.
 GraphMode = Literal["NONE", "PIECEWISE", "FULL"]
@@ -42,16 +44,15 @@ class Agreed:
             raise StepError(f"{brief(self.graph_mode)} is not one of {', '.join(GRAPH_MODES)}", "agreed.graph_mode")
 
 
-class BlockUpdate(NamedTuple):
-    """One request's change to its block tables."""
+class BlockChanges(NamedTuple):
+    """What a step does to the block tables."""
 
-    listed_at: int
-    replaces: bool
-    counts: list[int]  # New ids per KV group.
-
-    @property
-    def field(self) -> str:
-        return "block_ids" if self.replaces else "new_block_ids"
+    # By index, the requests that bring a whole table, each with its prompt length or ABSENT.
+    arrivals: dict[int, int]
+    # By number of lists, the first request that has that many. All must have one for each KV group.
+    first_with: dict[int, int]
+    counts: Any  # A buffer of int32, [num_reqs, lists]: the new ids in each list.
+    block_ids: Any  # A buffer of int32: those ids, end to end.
 
 
 class Step:
@@ -76,7 +77,7 @@ class Step:
         finished: Collection[str] = (),
         agreed: Agreed | None = None,
     ) -> None:
-        self.req_ids = _ids(req_ids, "id")
+        self.req_ids: Sequence[str] = _ids(req_ids, "id")
         self.finished = _ids(list(finished) if isinstance(finished, (set, frozenset)) else finished, "finished")
         if agreed is not None and not isinstance(agreed, Agreed):
             raise StepError(f"must be an Agreed, not {brief(agreed)}", "agreed")
@@ -87,7 +88,8 @@ class Step:
         self.num_output_tokens = self._optional_counts(num_output_tokens, "num_output_tokens")
         self.num_draft_tokens = self._optional_counts(num_draft_tokens, "num_draft_tokens")
         self.num_rejected_tokens = self._optional_counts(num_rejected_tokens, "num_rejected_tokens")
-        self.block_updates, self.updated_block_ids = self._blocks(block_ids, new_block_ids)
+        self._has_every_output = self.num_output_tokens is not None and ABSENT not in self.num_output_tokens
+        self._changes = self._blocks(block_ids, new_block_ids)
 
     @classmethod
     def from_dict(cls, step: object) -> "Step":
@@ -125,26 +127,33 @@ class Step:
         values = () if column is None else self._column(column, field)
         return {index: value for index, value in enumerate(values) if value is not None}
 
-    def _blocks(self, block_ids: Column | None, new_block_ids: Column | None) -> tuple[list[BlockUpdate], Int32s]:
-        """The updates in the order listed, and their ids end to end."""
+    def _blocks(self, block_ids: Column | None, new_block_ids: Column | None) -> BlockChanges:
         replaced, appended = self._entries(block_ids, "block_ids"), self._entries(new_block_ids, "new_block_ids")
-        updates: list[BlockUpdate] = []
+        lengths: dict[int, list[int]] = {}
         ids: list[Any] = []
-        owners: list[BlockUpdate] = []
+        owners: list[tuple[str, str]] = []
         for index, groups in sorted((appended | replaced).items()):
-            update, req_id = BlockUpdate(index, index in replaced, []), self.req_ids[index]
-            if update.replaces and index in appended:
+            owner = field, req_id = "block_ids" if index in replaced else "new_block_ids", self.req_ids[index]
+            if index in replaced and index in appended:
                 raise StepError("cannot be given together with block_ids", "new_block_ids", req_id)
-            for group in host_list(groups, update.field, req_id):
-                if isinstance(group, int):
-                    raise StepError("must hold one list per KV group, such as [[3, 7]]", update.field, req_id)
-                group_ids = host_list(group, update.field, req_id)
-                update.counts.append(len(group_ids))
+            lists = host_list(groups, field, req_id)
+            if any(isinstance(group, int) for group in lists):
+                raise StepError("must hold one list per KV group, such as [[3, 7]]", field, req_id)
+            if lists or index in replaced:
+                lengths[index] = []
+            for group in lists:
+                group_ids = host_list(group, field, req_id)
+                lengths[index].append(len(group_ids))
                 ids += group_ids
-                owners += [update] * len(group_ids)
-            if update.replaces or update.counts:
-                updates.append(update)
-        return updates, int32s(ids, lambda index: (owners[index].field, self.req_ids[owners[index].listed_at]))
+                owners += [owner] * len(group_ids)
+
+        first_with = {len(counts): index for index, counts in reversed(lengths.items())}
+        counts = np.zeros((len(self.req_ids), min(min(first_with, default=0), MAX_KV_GROUPS)), np.int32)
+        for index, its_lengths in lengths.items():
+            counts[index] = its_lengths[: counts.shape[1]]
+        prompts = self.num_prompt_tokens
+        arrivals = {index: ABSENT if prompts is None else int(prompts[index]) for index in replaced}
+        return BlockChanges(arrivals, first_with, counts, int32s(ids, owners.__getitem__))
 
 
 def _ids(values: object, field: str) -> tuple[str, ...]:

@@ -4,12 +4,18 @@ import time
 from collections import deque
 from typing import Any
 
+import numpy as np
+
 from slotwise.planner.config import Config
-from slotwise.planner.pipeline import Pipeline
+from slotwise.planner.errors import InputError, StepError
 from slotwise.planner.plan import Plan
 from slotwise.server.live_verifier import VerifierFeed
 from slotwise.server.metrics import Metrics
-from slotwise.wire.packed import pack_plan, unpack_snapshot, unpack_step
+from slotwise.v1 import planner_pb2 as pb
+from slotwise.wire.packed import unpack_snapshot, unpack_step
+from slotwise.wire.packed_planner import PackedPlanner
+from slotwise.wire.plain_flat import unpack_plain_plan
+from slotwise.wire.refusals import to_refusal
 
 _PLANS_KEPT = 3
 
@@ -21,32 +27,40 @@ class Attachment:
         self._config = config
         self._metrics = metrics
         self._feed = feed
-        self._pipeline = Pipeline(config)
+        self.planner = PackedPlanner(config)
+        self._pipeline = self.planner.pipeline
         self.warnings = self._pipeline.warnings
         self._last_plans: deque[tuple[int, Plan]] = deque(maxlen=_PLANS_KEPT)
-        self._unverified: tuple[bytes, bytes] | None = None
+        self._uncounted: tuple[int, Any, Plan, Any, float] | None = None
+        # Steps are counted after the reply. These let a reader wait for those that a worker already has.
+        self.num_answered = np.zeros(1, np.int64)
+        self.num_counted = 0
         self.last_refusal: str | None = None
 
     @property
     def next_step(self) -> int:
         return self._pipeline.state.num_steps
 
-    def plan(self, step: bytes) -> bytes | None:
-        """The packed plan, or None if the step is out of turn and the worker must resync."""
+    def plan(self, step: Any) -> Any | None:
+        """A buffer with the packed plan, or None if the step is out of turn and the worker must resync."""
+        self.after_reply()
         started = time.perf_counter()
         state = self._pipeline.state
         number, delta = unpack_step(step, self._config, state.req_ids)
         if number != state.num_steps:
             return None
-        plan = self._pipeline.plan(delta)
-        packed = pack_plan(number, plan)
-        # Counted before the reply, so that a worker which has its plan also sees it in /metrics.
-        self._metrics.add_plan(self._config, number, plan, time.perf_counter() - started)
-        self._last_plans.append((number, plan))
-        self._unverified = step, packed
+        plan, packed = self.planner.plan_and_pack(delta)
+        self.num_answered[0] += 1
+        self._uncounted = number, step, plan, packed, time.perf_counter() - started
         return packed
 
-    def restore(self, snapshot: bytes) -> None:
+    def adopt(self, step: Any, plan_bytes: int, seconds: float) -> None:
+        """Catch up on a step that compiled code has planned and answered."""
+        number, delta = unpack_step(step, self._config, self._pipeline.state.req_ids)
+        packed = self.planner.adopt(delta, plan_bytes)
+        self._uncounted = number, step, unpack_plain_plan(packed, self._config, number, delta, None), packed, seconds
+
+    def restore(self, snapshot: Any) -> None:
         self._pipeline.restore(unpack_snapshot(snapshot, self._config))
         self._metrics.add_resync()
         if self._feed:
@@ -54,12 +68,34 @@ class Attachment:
 
     def after_reply(self) -> None:
         """Work that the worker need not wait for."""
-        if self._feed and self._unverified:
-            self._feed.offer(*self._unverified, self._pipeline.state)
-        self._unverified = None
+        if self._uncounted is None:
+            return
+        (number, step, plan, packed, seconds), self._uncounted = self._uncounted, None
+        self._metrics.add_plan(self._config, number, plan, seconds)
+        self._last_plans.append((number, plan))
+        if self._feed:
+            self._feed.offer(bytes(step), bytes(packed), self._pipeline.state)
+        self.num_counted += 1
+
+    def respond(self, is_step: bool, data: Any) -> Any:
+        """To a step or a snapshot: a buffer with the plan, or else an AttachResponse. A WireError is raised."""
+        try:
+            if not is_step:
+                self.restore(data)
+                return pb.AttachResponse(restored=pb.Restored())
+            plan = self.plan(data)
+        except StepError as error:
+            return self.refuse(error)
+        return pb.AttachResponse(resync=pb.Resync(expected_step=self.next_step)) if plan is None else plan
+
+    def refuse(self, error: InputError) -> pb.AttachResponse:
+        self.last_refusal = str(error)
+        self._metrics.add_refusal()
+        return pb.AttachResponse(refusal=to_refusal(error))
 
     def close(self) -> None:
         self.after_reply()
+        self.num_counted = int(self.num_answered[0])
         if self._feed:
             self._feed.close()
 

@@ -44,6 +44,7 @@ def make_app(service: Service) -> FastAPI:
 
     @app.get("/metrics")
     def metrics(request: Request) -> Response:
+        service.settled_workers()
         encode, content_type = choose_encoder(request.headers.get("accept", ""))
         return Response(encode(registry), media_type=content_type)
 

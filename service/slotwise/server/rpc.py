@@ -3,6 +3,7 @@
 import socket
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -13,12 +14,14 @@ from slotwise.planner.errors import ConfigError, InputError, SlotwiseError, Unav
 from slotwise.server.address import split_host_port
 from slotwise.server.attachment import Attachment
 from slotwise.server.service import Service
+from slotwise.server.shared_memory import make_offer, remove_stale_offers
 from slotwise.server.statuses import grpc_status
 from slotwise.v1 import planner_pb2 as pb
 from slotwise.v1 import planner_pb2_grpc
 from slotwise.wire import MESSAGE_SIZE_OPTIONS, PROTOCOL_VERSION
 from slotwise.wire.plain import parse_json, request_to_dict, to_response
 from slotwise.wire.refusals import to_refusal
+from slotwise.wire.shared_memory import socket_path
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["PlannerService"].full_name
 # Each attached worker holds a thread. These serve the other calls.
@@ -31,7 +34,7 @@ class RpcServer:
         # Without SO_REUSEPORT, a second sidecar on the same port fails instead of taking half the workers.
         options = [*MESSAGE_SIZE_OPTIONS, ("grpc.so_reuseport", 0)]
         self._server = grpc.server(ThreadPoolExecutor(service.max_workers + _SPARE_THREADS), options=options)
-        planner_pb2_grpc.add_PlannerServiceServicer_to_server(_Servicer(service), self._server)
+        planner_pb2_grpc.add_PlannerServiceServicer_to_server(_Servicer(service, socket_path(address)), self._server)
         self._health = health.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection((SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME), self._server)
@@ -50,8 +53,10 @@ class RpcServer:
         tcp = None if is_unix else split_host_port(address)
         if not is_unix and not tcp:
             raise ConfigError(f"{address!r} is neither unix:///path nor host:port", "--grpc")
-        if address.startswith("unix:") and _is_listening(address.removeprefix("unix:").removeprefix("//")):
-            raise UnavailableError(f"cannot listen on {address}: another process is listening there")
+        if path := socket_path(address):
+            if _is_listening(path):
+                raise UnavailableError(f"cannot listen on {address}: another process is listening there")
+            remove_stale_offers(path)
         try:
             bound_port = self._server.add_insecure_port(address)
         except RuntimeError:
@@ -71,8 +76,9 @@ def _is_listening(path: str) -> bool:
 
 
 class _Servicer(planner_pb2_grpc.PlannerServiceServicer):
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, socket_path: str | None) -> None:
         self._service = service
+        self._socket_path = socket_path
 
     def Plan(self, request: pb.PlanRequest, context: grpc.ServicerContext) -> pb.PlanResponse:
         try:
@@ -85,11 +91,10 @@ class _Servicer(planner_pb2_grpc.PlannerServiceServicer):
         self, requests: Iterator[pb.AttachRequest], context: grpc.ServicerContext
     ) -> Iterator[pb.AttachResponse]:
         try:
-            with self._service.place(), self._service.attach(_read_config(requests), context.peer()) as attachment:
-                yield pb.AttachResponse(opened=pb.Opened(warnings=attachment.warnings))
-                for request in requests:
-                    yield self._answer(attachment, request)
-                    attachment.after_reply()
+            with self._service.place():
+                opening, config = _read_opening(requests)
+                with self._service.attach(config, context.peer()) as attachment:
+                    yield from self._serve(attachment, opening, requests, context)
         except InputError as error:
             yield self._refuse(error)
         except UnavailableError as error:
@@ -98,32 +103,47 @@ class _Servicer(planner_pb2_grpc.PlannerServiceServicer):
         except grpc.RpcError:
             return  # The worker has gone.
 
+    def _serve(
+        self,
+        attachment: Attachment,
+        opening: pb.Open,
+        requests: Iterator[pb.AttachRequest],
+        context: grpc.ServicerContext,
+    ) -> Iterator[pb.AttachResponse]:
+        """One thread serves a worker, on one transport, so no two kernels ever work on its state at once."""
+        offer = make_offer(self._socket_path, attachment) if opening.wants_shared_memory else None
+        if offer is None:
+            yield pb.AttachResponse(opened=pb.Opened(warnings=attachment.warnings))
+            for request in requests:
+                yield self._answer(attachment, request)
+                attachment.after_reply()
+            return
+        with closing(offer):
+            if context.add_callback(offer.interrupt):
+                yield pb.AttachResponse(opened=pb.Opened(warnings=attachment.warnings, shared_memory=offer.terms))
+                if refusal := offer.serve():
+                    yield refusal
+
     def _answer(self, attachment: Attachment, request: pb.AttachRequest) -> pb.AttachResponse:
         kind = request.WhichOneof("message")
         try:
-            if kind == "step":
-                plan = attachment.plan(request.step)
-                if plan is None:
-                    return pb.AttachResponse(resync=pb.Resync(expected_step=attachment.next_step))
-                return pb.AttachResponse(plan=plan)
-            if kind == "snapshot":
-                attachment.restore(request.snapshot)
-                return pb.AttachResponse(restored=pb.Restored())
-            raise WireError("must be a step or a snapshot once the stream is open", "message")
-        except InputError as error:
-            attachment.last_refusal = str(error)
-            return self._refuse(error)
+            if kind not in ("step", "snapshot"):
+                raise WireError("must be a step or a snapshot once the stream is open", "message")
+            answer = attachment.respond(kind == "step", getattr(request, kind))
+        except WireError as error:
+            return attachment.refuse(error)
+        return answer if isinstance(answer, pb.AttachResponse) else pb.AttachResponse(plan=bytes(answer))
 
     def _refuse(self, error: InputError) -> pb.AttachResponse:
         self._service.metrics.add_refusal()
         return pb.AttachResponse(refusal=to_refusal(error))
 
 
-def _read_config(requests: Iterator[pb.AttachRequest]) -> Config:
+def _read_opening(requests: Iterator[pb.AttachRequest]) -> tuple[pb.Open, Config]:
     request = next(requests, pb.AttachRequest())
     if not request.HasField("open"):
         raise WireError("must be open at the start of the stream", "message")
     if request.open.protocol_version != PROTOCOL_VERSION:
         problem = f"the worker speaks {request.open.protocol_version}, and this sidecar {PROTOCOL_VERSION}"
         raise ConfigError(problem, "protocol_version")
-    return Config.from_dict(parse_json(request.open.config_json, "config_json"))
+    return request.open, Config.from_dict(parse_json(request.open.config_json, "config_json"))

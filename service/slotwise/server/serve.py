@@ -7,12 +7,13 @@ import signal
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from slotwise.planner.stateless import compile_kernels
 from slotwise.server.http import HttpServer
 from slotwise.server.live_verifier import LiveVerifier
 from slotwise.server.logs import configure_logging
 from slotwise.server.rpc import RpcServer
 from slotwise.server.service import Service
+from slotwise.server.shared_memory import compile_doorbell
+from slotwise.wire.warm_up import warm_up
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +32,8 @@ def serve(grpc_address: str, http_address: str, verify: bool, max_workers: int) 
                 part.start()
                 running.callback(part.stop)
         logger.info("loading kernels; the first start compiles them")
-        compile_kernels()
+        warm_up()
+        compile_doorbell()
         _on_stop_signal(signals.put)
         rpc.start()
         running.callback(rpc.stop)

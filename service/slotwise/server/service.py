@@ -19,6 +19,8 @@ from slotwise.server.metrics import Metrics
 
 logger = logging.getLogger(__name__)
 
+_SETTLE_S = 1
+
 
 class Service:
     def __init__(self, max_workers: int, verifier: LiveVerifier | None) -> None:
@@ -74,7 +76,14 @@ class Service:
                 self.metrics.num_workers = len(self._attachments)
             logger.info("worker %d left after %d steps", worker_id, attachment.next_step)
 
-    def describe_workers(self) -> list[dict[str, Any]]:
+    def settled_workers(self) -> list[Attachment]:
+        """The attached workers, once every plan that they have been sent so far is counted."""
         with self._lock:
-            attachments = list(self._attachments.values())
-        return [attachment.describe() for attachment in attachments]
+            answered = {attachment: attachment.num_answered[0] for attachment in self._attachments.values()}
+        deadline = time.monotonic() + _SETTLE_S
+        while any(each.num_counted < count for each, count in answered.items()) and time.monotonic() < deadline:
+            time.sleep(0.001)
+        return list(answered)
+
+    def describe_workers(self) -> list[dict[str, Any]]:
+        return [attachment.describe() for attachment in self.settled_workers()]

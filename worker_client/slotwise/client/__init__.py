@@ -5,7 +5,7 @@ Importing this loads neither torch nor Numba.
 
 from slotwise.client.config import Config
 from slotwise.client.gaudi_env import read_gaudi_env
-from slotwise.client.planner import Planner, connect
+from slotwise.client.planner import PendingPlan, Planner, connect
 from slotwise.planner.batch import Batch, FlatBatch, PaddedBatch
 from slotwise.planner.counts import PHASES
 from slotwise.planner.errors import (
@@ -36,6 +36,7 @@ __all__ = [
     "InputError",
     "KVGroup",
     "PaddedBatch",
+    "PendingPlan",
     "Plan",
     "Planner",
     "Shape",

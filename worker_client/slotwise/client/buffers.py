@@ -1,6 +1,9 @@
 """Host tensors whose addresses never change, as graph replay needs."""
 
+import math
 from collections import namedtuple
+from functools import lru_cache
+from operator import attrgetter
 from typing import Any, NamedTuple, overload
 
 import numpy as np
@@ -8,15 +11,19 @@ import torch
 from numpy.typing import NDArray
 
 from slotwise.planner.batch import Batch, FlatBatch, PaddedBatch
-from slotwise.planner.block_table import pad_block, table_shape
+from slotwise.planner.block_table import DenseTable, pad_block, table_shape
 from slotwise.planner.buckets.largest import largest_arrays
 from slotwise.planner.config import Config
-from slotwise.planner.errors import ConfigError
+from slotwise.planner.errors import ConfigError, WireError
 from slotwise.planner.sharded_batch import ASCEND_ARRAYS, ShardedBatch, ascend_shapes
+from slotwise.planner.stages.flat import FlatArrays
+from slotwise.wire.plain_flat import PackedBatch, Sizes, is_plain_flat, load_batch
 
 __all__ = ["AscendTensors", "BatchTensors", "PaddedTensors", "ShardedTensors", "TorchBuffers"]
 
 _OTHER_CONFIG = "the batch was planned under another config than these buffers have"
+_PADS = {"slot_mapping": -1, "token_groups": -1}
+_MAX_VIEWS = 4096
 
 
 class BatchTensors(NamedTuple):
@@ -83,49 +90,87 @@ class _FlatBuffers:
         self._config = config
         self._kind: Any = AscendTensors if config.uses_acl else ShardedTensors if config.dcp_size > 1 else BatchTensors
         # An ACL graph may add a padding request to a full batch.
-        tokens, reqs, groups = config.max_batch_len, config.max_num_seqs + config.uses_acl, range(len(config.kv_groups))
-        self._vectors = {
-            "positions": _Buffer((tokens,), "int64", 0, pin),
-            "token_indices": _Buffer((tokens,), "int64", 0, pin),
-            "query_start_loc": _Buffer((reqs + 1,), "int32", 0, pin),
-            "seq_lens": _Buffer((reqs,), "int32", 0, pin),
-            "idx_mapping": _Buffer((reqs,), "int32", 0, pin),
-            "discard_mask": _Buffer((reqs,), "bool", 0, pin),
-            "logits_indices": _Buffer((reqs * config.decode_query_len,), "int64", 0, pin),
-            "target_logits_indices": _Buffer((max(reqs * config.num_spec_tokens, 1),), "int64", 0, pin),
-            "bonus_logits_indices": _Buffer((reqs,), "int64", 0, pin),
+        tokens, reqs, num_groups = config.max_batch_len, config.max_num_seqs + config.uses_acl, len(config.kv_groups)
+        shapes: dict[str, tuple[tuple[int, ...], str]] = {
+            "idx_mapping": ((reqs,), "int32"),
+            "phases": ((0,), "uint8"),  # For the host only.
+            "discard_mask": ((reqs,), "bool"),
+            "query_start_loc": ((reqs + 1,), "int32"),
+            "seq_lens": ((reqs,), "int32"),
+            "positions": ((tokens,), "int64"),
+            "token_indices": ((tokens,), "int64"),
+            "slot_mapping": ((num_groups, config.pcp_size * tokens), config.slot_dtype),
+            "logits_indices": ((reqs * config.decode_query_len,), "int64"),
+            "target_logits_indices": ((max(reqs * config.num_spec_tokens, 1),), "int64"),
+            "bonus_logits_indices": ((reqs,), "int64"),
         }
         if self._kind is not BatchTensors:
-            self._vectors["local_seq_lens"] = _Buffer((reqs,), "int32", 0, pin)
-        if config.uses_acl:
-            for name, (length, *rest) in zip(
-                ASCEND_ARRAYS, ascend_shapes(config, reqs, tokens, tokens, tokens, tokens // 2), strict=True
-            ):
-                dtype, pad = "bool" if name == "unpad_mask" else "int32", -1 if name == "token_groups" else 0
-                self._vectors[name] = _Buffer((max(length, 1), *rest), dtype, pad, pin)
-        self._slots = [_Buffer((config.pcp_size * tokens,), config.slot_dtype, -1, pin) for _ in groups]
+            shapes["local_seq_lens"] = (reqs,), "int32"
+        largest = ascend_shapes(config, reqs, tokens, tokens, tokens, tokens // 2) if config.uses_acl else ()
+        for name, (length, *rest) in zip(ASCEND_ARRAYS, largest, strict=False):
+            shapes[name] = (max(length, 1), *rest), "bool" if name == "unpad_mask" else "int32"
+
+        self._lengths = np.zeros(len(shapes), np.int64)  # How far each is filled.
+        self._buffers = {name: _Buffer(*shape, _PADS.get(name, 0), pin) for name, shape in shapes.items()}
+        self._arrays = tuple(self._buffers[name].array for name in FlatArrays._fields)
+        self._views: dict[Sizes, BatchTensors] = {}
         self._tables = [
-            _Buffer(table_shape(config, each, reqs), "int32", pad_block(config, each), pin) for each in groups
+            _Buffer(table_shape(config, group, reqs), "int32", pad_block(config, group), pin)
+            for group in range(num_groups)
         ]
-        self._num_filled = [np.zeros(reqs, np.int32) for _ in groups]
+        self._dense = [DenseTable(config, group, table.array) for group, table in enumerate(self._tables)]
+        if is_plain_flat(config):  # Compiles it. No batch has no KV group, so nothing is copied.
+            load_batch(np.zeros(64, np.uint8), 0, (0, 0, 0, 0, 0), self._arrays, self._lengths)
 
     def load(self, batch: Batch) -> BatchTensors:
         if not isinstance(batch, FlatBatch):
             raise ConfigError(_OTHER_CONFIG, "config")
         tables = batch._block_tables()
-        if tables.config is not self._config and tables.config != self._config:
-            raise ConfigError(_OTHER_CONFIG, "config")
-        for group, table in enumerate(self._tables):
-            tables.gather_into(batch, group, table.array, self._num_filled[group])
-        tensors: BatchTensors = self._kind(
-            **{name: buffer.load(getattr(batch, name)) for name, buffer in self._vectors.items()},
-            slot_mapping=tuple(
-                buffer.load(slots) for buffer, slots in zip(self._slots, batch.slot_mapping, strict=True)
-            ),
-            block_table=tuple(table.tensor[: batch.num_reqs_after_padding] for table in self._tables),
-        )
+        if tables.config is not self._config:
+            if tables.config.to_dict() != self._config.to_dict():
+                raise ConfigError(_OTHER_CONFIG, "config")
+            self._config = tables.config
+        state, packed = tables.current(), batch._packed if isinstance(batch, PackedBatch) else None
+        if packed is None:
+            tensors = self._copy(batch)
+        elif load_batch(*packed, self._arrays, self._lengths):
+            tensors = self._views.get(packed[2]) or self._remember_views(packed[2])
+        else:
+            raise WireError("is larger than the config allows", "plan")
+        idx_mapping = self._arrays[0][: len(batch.step_indices)]
+        for dense in self._dense:
+            dense.fill(state, batch, idx_mapping)
+        return tensors
+
+    def _copy(self, batch: FlatBatch) -> BatchTensors:
+        for at, (name, buffer) in enumerate(self._buffers.items()):
+            if name != "phases":
+                values, array = getattr(batch, name), buffer.array
+                if name == "slot_mapping":
+                    values, array = values.T, array.T
+                array[: len(values)] = values
+                array[len(values) : self._lengths[at]] = _PADS.get(
+                    name, 0
+                )  # What a larger batch left must not be read.
+                self._lengths[at] = len(values)
         # The running sum must not fall, however far past the batch a kernel reads.
-        self._vectors["query_start_loc"].array[len(batch.query_start_loc) :] = batch.query_start_loc[-1]
+        self._buffers["query_start_loc"].array[len(batch.query_start_loc) :] = batch.query_start_loc[-1]
+        return self._current_views()
+
+    def _remember_views(self, sizes: Sizes) -> BatchTensors:
+        if len(self._views) >= _MAX_VIEWS:
+            self._views.clear()
+        tensors = self._views[sizes] = self._current_views()
+        return tensors
+
+    def _current_views(self) -> BatchTensors:
+        lengths = dict(zip(self._buffers, self._lengths.tolist(), strict=True))
+        del lengths["phases"]
+        views: dict[str, Any] = {"slot_mapping": self._buffers["slot_mapping"].columns(lengths.pop("slot_mapping"))}
+        views["block_table"] = tuple([table.start(lengths["seq_lens"]) for table in self._tables])
+        tensors: BatchTensors = self._kind(
+            **views, **{name: self._buffers[name].start(length) for name, length in lengths.items()}
+        )
         return tensors
 
 
@@ -135,33 +180,38 @@ class _PaddedBuffers:
     def __init__(self, config: Config, pin: bool) -> None:
         tokens, blocks = largest_arrays(config)
         dtypes = {"token_indices": "int64", "slot_mapping": config.slot_dtype, "discard_mask": "bool"}
-        self._buffers = {
-            name: _Buffer((blocks if name.startswith("block_") else tokens,), dtypes.get(name, "int32"), 0, pin)
+        self._buffers = [
+            _Buffer((blocks if name.startswith("block_") else tokens,), dtypes.get(name, "int32"), 0, pin)
             for name in PaddedTensors._fields
-        }
+        ]
+        self._slot_dtype = np.dtype(config.slot_dtype)
+        self._arrays_of = attrgetter(*PaddedTensors._fields)
 
     def load(self, batch: Batch) -> PaddedTensors:
-        if not isinstance(batch, PaddedBatch):
+        if not isinstance(batch, PaddedBatch) or batch.slot_mapping.dtype != self._slot_dtype:
             raise ConfigError(_OTHER_CONFIG, "config")
-        pairs = [(getattr(batch, name), buffer) for name, buffer in self._buffers.items()]
-        if any(values.size > buffer.array.size or values.dtype != buffer.array.dtype for values, buffer in pairs):
-            raise ConfigError(_OTHER_CONFIG, "config")
-        for values, buffer in pairs:
-            buffer.array[: values.size] = values.ravel()
-        return PaddedTensors(*(buffer.tensor[: values.size].view(values.shape) for values, buffer in pairs))
+        tensors = []
+        for values, buffer in zip(self._arrays_of(batch), self._buffers, strict=True):
+            array, tensor = buffer.shaped(values.shape)
+            array[...] = values
+            tensors.append(tensor)
+        return PaddedTensors._make(tensors)
 
 
 class _Buffer:
+    """A tensor, and views of its start. Those are kept, since slicing a tensor costs more than filling it."""
+
     def __init__(self, shape: tuple[int, ...], dtype: str, pad: int, pin_memory: bool) -> None:
         # The device is named because workers often make their accelerator torch's default.
-        self.tensor = torch.full(shape, pad, dtype=getattr(torch, dtype), device="cpu", pin_memory=pin_memory)
-        self.array: NDArray[Any] = self.tensor.numpy()
-        self._pad = pad
-        self._length = 0
+        tensor = torch.full(shape, pad, dtype=getattr(torch, dtype), device="cpu", pin_memory=pin_memory)
+        array: NDArray[Any] = tensor.numpy()
+        self.array = array
 
-    def load(self, values: NDArray[Any]) -> torch.Tensor:
-        length = len(values)
-        self.array[:length] = values
-        self.array[length : self._length] = self._pad  # What a larger batch left must not be read again.
-        self._length = length
-        return self.tensor[:length]
+        def shaped(shape: tuple[int, ...]) -> tuple[NDArray[Any], torch.Tensor]:
+            if (size := math.prod(shape)) > len(array):
+                raise ConfigError(_OTHER_CONFIG, "config")
+            return array[:size].reshape(shape), tensor[:size].view(shape)
+
+        self.start = lru_cache(_MAX_VIEWS)(lambda length: tensor[:length])
+        self.columns = lru_cache(_MAX_VIEWS)(lambda length: tensor[:, :length].unbind())
+        self.shaped = lru_cache(_MAX_VIEWS)(shaped)

@@ -21,7 +21,7 @@ def connect(
     target: str,
     config: Config,
     *,
-    transport: Literal["auto", "grpc"] = "auto",
+    transport: Literal["auto", "grpc", "shm"] = "auto",
     fallback: bool = True,
     timeout_s: float = 5.0,
 ) -> "Planner":
@@ -36,30 +36,33 @@ def connect(
         isinstance(target, str) and ":" in target and not target.startswith(("http://", "https://"))
     ):
         raise ConfigError(f"{brief(target)} is none of unix:///path, host:port and {EMBEDDED}", "target")
-    if transport not in ("auto", "grpc"):
-        raise ConfigError(f"{brief(transport)} is not supported; use auto or grpc", "transport")
+    if transport not in ("auto", "grpc", "shm"):
+        raise ConfigError(f"{brief(transport)} is not supported; use auto, grpc or shm", "transport")
+    if transport == "shm" and not target.startswith("unix:"):
+        raise ConfigError(f"shm needs a unix:///path target, not {brief(target)}", "transport")
     if not isinstance(timeout_s, (int, float)) or not 0 < timeout_s <= _MAX_TIMEOUT_S:
         raise ConfigError(f"must be above 0 and at most {_MAX_TIMEOUT_S}, not {brief(timeout_s)}", "timeout_s")
-    return Planner(target, config, fallback, timeout_s)
+    return Planner(target, config, fallback, timeout_s, transport)
 
 
 class Planner:
     """One worker's planner, made by `connect`. Use it from one thread at a time."""
 
-    def __init__(self, target: str, config: Config, fallback: bool, timeout_s: float) -> None:
+    def __init__(self, target: str, config: Config, fallback: bool, timeout_s: float, transport: str = "auto") -> None:
         # These load Numba, which importing the client must not.
         from slotwise.client.sidecar import Sidecar
-        from slotwise.planner.pipeline import Pipeline
-        from slotwise.planner.stateless import compile_kernels
+        from slotwise.wire.packed_planner import PackedPlanner
+        from slotwise.wire.warm_up import warm_up
 
-        compile_kernels(config)
+        warm_up(config)
         self.config = config
         self._roster = Roster(config)
         # Its state is the mirror. It takes in the sidecar's plans too, so it can take over at any step.
-        self._local = Pipeline(config)
-        self._sidecar = None if target == EMBEDDED else Sidecar(target, config, timeout_s, fallback)
+        self._local = PackedPlanner(config)
+        self._sidecar = None if target == EMBEDDED else Sidecar(target, self._local, transport, timeout_s, fallback)
+        self._pending: PendingPlan | None = None
         self._closed = False
-        self.warnings = self._local.warnings
+        self.warnings = self._local.pipeline.warnings
         for warning in self.warnings:
             logger.warning("%s", warning)
 
@@ -68,18 +71,26 @@ class Planner:
         """Whether plans come from a sidecar."""
         return self._sidecar is not None and self._sidecar.attached
 
+    @property
+    def transport(self) -> str:
+        """Where plans come from now: shm, grpc or embedded."""
+        return (self._sidecar and self._sidecar.transport) or EMBEDDED
+
     def plan(self, step: Step) -> Plan:
         """Plan the next step. A step that raises changes nothing."""
         delta = self._resolve(step)
-        plan = self._sidecar.plan(delta, self._local.state) if self._sidecar else None
-        if plan is None:
-            plan = self._local.plan(delta)
-        self._roster.commit(step, delta)
-        return plan
+        return self._finish(step, delta, self._sidecar is not None and self._sidecar.send(delta, False))
+
+    def submit(self, step: Step) -> "PendingPlan":
+        """Start on the next step, and return at once. The last plan stays usable until `result` is called."""
+        delta = self._resolve(step)
+        is_sent = self._sidecar is not None and self._sidecar.send(delta, True)
+        self._pending = PendingPlan(self, step, delta, is_sent)
+        return self._pending
 
     def dispatch(self, step: Step) -> Shape:
         """This rank's proposal for the next step, to share with other data-parallel ranks. Changes nothing."""
-        return self._local.propose(self._resolve(step))
+        return self._local.pipeline.propose(self._resolve(step))
 
     def fixed_row(self, req_id: str) -> int:
         """The row that a request holds from its first plan until it finishes."""
@@ -96,9 +107,41 @@ class Planner:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
+    def _finish(self, step: Step, delta: Delta, is_sent: bool) -> Plan:
+        self._pending = None
+        if self._closed:
+            raise UnavailableError("this planner is closed")
+        plan = self._sidecar.receive(delta) if is_sent and self._sidecar else None
+        if plan is None:
+            plan = self._local.plan(delta)
+        self._roster.commit(step, delta)
+        return plan
+
     def _resolve(self, step: Step) -> Delta:
+        if self._pending is not None:
+            self._pending.result()
         if self._closed:
             raise UnavailableError("this planner is closed")
         if not isinstance(step, Step):
             raise StepError(f"must be a Step, not {brief(step)}; Step.from_dict reads the JSON form", "step")
         return self._roster.resolve(step)
+
+
+class PendingPlan:
+    """A step that has been submitted. The planner's next step waits for this one, and raises if this one does."""
+
+    def __init__(self, planner: Planner, step: Step, delta: Delta, is_sent: bool) -> None:
+        self._work: tuple[Planner, Step, Delta, bool] | None = planner, step, delta, is_sent
+        self._outcome: Plan | Exception = UnavailableError("waiting for this plan was interrupted")
+
+    def result(self) -> Plan:
+        """Wait for the plan. Asking again gives the same plan, or the same error."""
+        if self._work is not None:
+            (planner, step, delta, is_sent), self._work = self._work, None
+            try:
+                self._outcome = planner._finish(step, delta, is_sent)
+            except Exception as error:
+                self._outcome = error
+        if isinstance(self._outcome, Exception):
+            raise self._outcome
+        return self._outcome

@@ -4,15 +4,14 @@ import logging
 import threading
 import time
 
+from slotwise.client.shared_memory import SharedMemory
 from slotwise.client.stream import Stream
-from slotwise.planner.block_table import BlockTables
-from slotwise.planner.config import Config
 from slotwise.planner.delta import Delta
 from slotwise.planner.errors import InputError, StepError, UnavailableError, WireError
 from slotwise.planner.plan import Plan
-from slotwise.planner.state import RequestState
-from slotwise.v1 import planner_pb2 as pb
-from slotwise.wire.packed import pack_snapshot, pack_step, unpack_plan
+from slotwise.wire.packed import pack_snapshot, pack_step
+from slotwise.wire.packed_planner import PackedPlanner
+from slotwise.wire.shared_memory import IS_SUPPORTED, socket_path
 
 logger = logging.getLogger(__name__)
 
@@ -22,12 +21,14 @@ _RETRY_INTERVAL_S = 1.0
 class Sidecar:
     """The worker is the source of truth: whatever a sidecar lacks, it gets from the mirror."""
 
-    def __init__(self, target: str, config: Config, timeout_s: float, fallback: bool) -> None:
+    def __init__(self, target: str, mirror: PackedPlanner, transport: str, timeout_s: float, fallback: bool) -> None:
         self._target = target
-        self._config = config
+        self._mirror = mirror
+        self._transport = transport
         self._timeout_s = timeout_s
         self._fallback = fallback
-        self._stream: Stream | None = None
+        self._stream: Stream | SharedMemory | None = None
+        self._in_flight: bytes | None = None
         self._closed = False
         self._retry_at = 0.0
         self._attaching: threading.Thread | None = None
@@ -40,42 +41,72 @@ class Sidecar:
     def attached(self) -> bool:
         return self._stream is not None
 
-    def plan(self, delta: Delta, mirror: RequestState) -> Plan | None:
-        """The sidecar's plan, which the mirror takes in. None tells the caller to fall back."""
+    @property
+    def transport(self) -> str | None:
+        stream = self._stream
+        return None if stream is None else "grpc" if isinstance(stream, Stream) else "shm"
+
+    def send(self, delta: Delta, ahead: bool) -> bool:
+        """Whether a plan is on its way. If not, the caller falls back."""
+        if self._in_flight is not None:
+            self._drop()  # An interrupt came before the last answer, which would be taken for this step's.
         if self._stream is None and not self._fallback:
             self._stream = self._attach(wait_for_ready=True)
         stream = self._stream
         if stream is None:
             self._attach_in_background()
+            return False
+        self._in_flight = step = pack_step(self._mirror.pipeline.state.num_steps, delta)
+        try:
+            stream.send_step(step, ahead)
+        except (UnavailableError, WireError) as error:
+            self._lose(error)
+            return False
+        return True
+
+    def receive(self, delta: Delta) -> Plan | None:
+        """The sidecar's plan, which the mirror takes in. None tells the caller to fall back."""
+        stream, step = self._stream, self._in_flight
+        if stream is None or step is None:
             return None
         try:
-            plan = self._ask(stream, delta, mirror)
+            plan = self._mirror.follow(delta, stream.receive() or self._resync(stream, step))
         except StepError:
+            self._in_flight = None
             raise
         except (UnavailableError, WireError) as error:
             self._lose(error)
             return None
-        except BaseException:
-            self._drop()  # After an interrupt, the next response could be this step's.
-            raise
-        mirror.update(delta, plan.step_indices.copy())  # Kernels are compiled for writable arrays only.
+        self._in_flight = None
         return plan
 
     def close(self) -> None:
         self._closed = True
         self._drop()
 
-    def _ask(self, stream: Stream, delta: Delta, mirror: RequestState) -> Plan:
-        number = mirror.num_steps
-        request = pb.AttachRequest(step=pack_step(number, delta))
-        response = stream.exchange(request)
-        if response.HasField("resync"):
-            stream.exchange(pb.AttachRequest(snapshot=pack_snapshot(mirror.snapshot())))
-            response = stream.exchange(request)
-        return unpack_plan(response.plan, self._config, number, delta, BlockTables(mirror, number + 1))
+    def _resync(self, stream: Stream | SharedMemory, step: bytes) -> bytearray:
+        stream.send_snapshot(pack_snapshot(self._mirror.pipeline.state.snapshot()))
+        stream.receive()
+        stream.send_step(step, False)
+        return stream.receive() or bytearray()
 
-    def _attach(self, wait_for_ready: bool) -> Stream:
-        return Stream(self._target, self._config, self._timeout_s, wait_for_ready)
+    def _attach(self, wait_for_ready: bool) -> Stream | SharedMemory:
+        target, path = self._target, socket_path(self._target)
+        terms = target, self._mirror.config, self._timeout_s, wait_for_ready
+        stream = Stream(*terms, wants_shared_memory=bool(path) and IS_SUPPORTED and self._transport != "grpc")
+        cause: object = "it offers none"
+        if path and stream.offer:
+            try:
+                return SharedMemory(target, path, stream, stream.offer, self._timeout_s)
+            except OSError as error:
+                cause = f"{error}; mount the socket's whole folder"
+        if self._transport == "shm":
+            stream.close()
+            raise UnavailableError(f"sidecar at {target}: no shared memory: {cause}")
+        if stream.offer:
+            logger.warning("using gRPC, since there is no shared memory: %s", cause)
+            return Stream(*terms)
+        return stream
 
     def _lose(self, error: Exception) -> None:
         self._drop()
@@ -85,7 +116,7 @@ class Sidecar:
         self._retry_at = time.monotonic() + _RETRY_INTERVAL_S
 
     def _drop(self) -> None:
-        stream, self._stream = self._stream, None
+        stream, self._stream, self._in_flight = self._stream, None, None
         if stream is not None:
             stream.close()
 

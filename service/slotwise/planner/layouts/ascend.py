@@ -5,7 +5,7 @@ from slotwise.planner.batch import Batch
 from slotwise.planner.block_table import BlockTables
 from slotwise.planner.config import Config
 from slotwise.planner.counts import FlatCounts
-from slotwise.planner.delta import Columns, Delta
+from slotwise.planner.delta import Delta, columns_of
 from slotwise.planner.kernel import Fields, entry_point
 from slotwise.planner.layouts.admitted import Admitted
 from slotwise.planner.settings import Settings
@@ -42,6 +42,7 @@ class AscendLayout:
 
         size, num_reqs, ranks = shape.num_tokens_after_padding, len(order), config.pcp_size
         if shape.num_reqs_after_padding:  # A decode graph.
+            split = split._replace(in_decode_graph=True)
             padded_reqs, tokens_per_pad, num_lens = shape.num_reqs_after_padding, config.decode_query_len, size
         else:
             tokens_per_pad, num_lens = size - split.num_rows, split.num_decode_tokens + num_reqs - split.num_decodes
@@ -77,10 +78,20 @@ class AscendLayout:
 
     def _survey(self, delta: Delta, admitted: Admitted) -> tuple[Split, tuple[AttentionState, AttentionState], Shape]:
         config = self._config
-        (finding, *sizes), alike = _measure(admitted.step, self._setting_fields, config.pcp_size, admitted.order)
+        (finding, decodes, decode_tokens, rows), alike = _measure(
+            admitted.step, self._setting_fields, config.pcp_size, admitted.order
+        )
         if finding[0] != SOUND:
             raise step_error(delta, *finding)
-        split = Split(config.pcp_size, config.pcp_rank, config.dcp_size, self._slot_layout == "compacted", *sizes)
+        split = Split(
+            config.pcp_size,
+            config.pcp_rank,
+            config.dcp_size,
+            self._slot_layout == "compacted",
+            decodes,
+            decode_tokens,
+            rows,
+        )
         every = Likeness(*alike)
         states = attention_states(config, every)
         # A decode graph has only the decode path, and on a sharded cache a prompt's tail takes the other.
@@ -96,7 +107,7 @@ class AscendLayout:
 def _measure(
     step_fields: Fields, setting_fields: Fields, pcp_size: int, order: Int32s
 ) -> tuple[tuple[Finding, int, int, int], tuple[bool, bool, bool, bool]]:
-    step, settings = Columns(*step_fields), Settings(*setting_fields)
+    step, settings = columns_of(*step_fields), Settings(*setting_fields)
     return measure_split(step, settings, pcp_size, order), likeness(step, 1 + settings.num_spec_tokens)
 
 
@@ -112,7 +123,7 @@ def _commit(
     flat_fields: Fields,
     extra_fields: Fields,
 ) -> tuple[ByPhase, ByPhase]:
-    step, settings = Columns(*step_fields), Settings(*setting_fields)
+    step, settings = columns_of(*step_fields), Settings(*setting_fields)
     state, flat = StateArrays(*state_fields), FlatArrays(*flat_fields)
     update_state(step, order, state)
     fill_rows(step, phases, order, flat)

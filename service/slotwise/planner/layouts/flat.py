@@ -7,7 +7,7 @@ from slotwise.planner.batch import Batch, FlatBatch
 from slotwise.planner.block_table import BlockTables
 from slotwise.planner.config import Config
 from slotwise.planner.counts import FlatCounts
-from slotwise.planner.delta import Columns, Delta
+from slotwise.planner.delta import Delta, columns_of
 from slotwise.planner.kernel import Fields, entry_point
 from slotwise.planner.layouts.admitted import Admitted
 from slotwise.planner.settings import Settings
@@ -64,7 +64,7 @@ class FlatLayout:
 def _commit(
     step_fields: Fields, setting_fields: Fields, state_fields: Fields, phases: UInt8s, order: Int32s, arrays: Fields
 ) -> tuple[ByPhase, ByPhase]:
-    step, settings = Columns(*step_fields), Settings(*setting_fields)
+    step, settings = columns_of(*step_fields), Settings(*setting_fields)
     state, batch = StateArrays(*state_fields), FlatArrays(*arrays)
     update_state(step, order, state)
     fill_flat(step, settings, state.block_ids, phases, order, batch)

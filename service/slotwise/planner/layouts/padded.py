@@ -9,7 +9,7 @@ from slotwise.planner.batch import AttentionBytes, Batch, PaddedBatch
 from slotwise.planner.buckets.coverage import bucket_warnings
 from slotwise.planner.config import Config
 from slotwise.planner.counts import PaddedCounts
-from slotwise.planner.delta import Columns, Delta
+from slotwise.planner.delta import Delta, columns_of
 from slotwise.planner.kernel import Fields, entry_point
 from slotwise.planner.layouts.admitted import Admitted
 from slotwise.planner.padded_settings import CutScratch, PaddedSettings, Pass, cut_scratch_for, padded_settings_of
@@ -100,7 +100,7 @@ def _cut_and_commit(
     cut_fields: Fields,
 ) -> tuple[Finding, int, ByPhase]:
     """Cutting is the last stage that can refuse."""
-    step, settings, state = Columns(*step_fields), PaddedSettings(*setting_fields), StateArrays(*state_fields)
+    step, settings, state = columns_of(*step_fields), PaddedSettings(*setting_fields), StateArrays(*state_fields)
     finding, num_passes = cut_passes(step, settings, state, Scratch(*scratch_fields), order, CutScratch(*cut_fields))
     if finding[0] == SOUND:
         update_state(step, order, state)
@@ -111,5 +111,5 @@ def _cut_and_commit(
 def _fill(
     step_fields: Fields, setting_fields: Fields, block_ids: Int32s, phases: UInt8s, sized: Fields, arrays: Fields
 ) -> None:
-    step, settings = Columns(*step_fields), PaddedSettings(*setting_fields)
+    step, settings = columns_of(*step_fields), PaddedSettings(*setting_fields)
     fill_padded(step, settings, block_ids[0], phases, Pass(*sized), PaddedArrays(*arrays))

@@ -53,11 +53,16 @@ class Dispatcher:
             return self._general(num_tokens, size, uniform_decode)
         return self._eager(num_tokens, uniform_decode, self._why_eager(num_tokens, uniform_decode))
 
+    def thresholds(self) -> list[int]:
+        """Loads above one of these, and up to the next, all run in the same graph or for the same reason in none."""
+        sizes = {*self._decode_sizes, *self._general_sizes, self._largest_size, self._config.max_batch_len}
+        return sorted(sizes - {0})
+
     def follow(self, agreed: Agreed, own: Shape, num_tokens: int) -> Shape:
         """The shape on which the ranks agreed, provided that this rank, which proposed `own`, can run it."""
         size, mode, limit = agreed.num_tokens, agreed.graph_mode, self._config.max_batch_len
         if not num_tokens <= size <= limit:
-            problem = f"{size} is outside {num_tokens} (the step's tokens) to {limit} (max_num_batched_tokens)"
+            problem = f"{size} is outside {num_tokens} (this rank's tokens) to {limit} (the longest batch)"
             raise StepError(problem, "agreed.num_tokens")
         if size % self._config.sequence_parallel_size:
             raise StepError(f"{size} is no multiple of sequence_parallel_size", "agreed.num_tokens")
@@ -83,7 +88,7 @@ class Dispatcher:
         return (
             f"the fullest decode batch ({num_reqs} requests, {fullest.num_tokens} tokens) has no graph "
             f"({fullest.reason}), so the busiest steps run eagerly: lower max_num_seqs, or add "
-            f"{fullest.num_tokens} to capture_sizes and raise any max_cudagraph_capture_size to match",
+            f"{fullest.num_tokens_after_padding} to capture_sizes and raise any max_cudagraph_capture_size to match",
         )
 
     def _general(self, num_tokens: int, size: int, uniform_decode: bool) -> Shape:

@@ -1,27 +1,12 @@
 """Order the rows. An order maps each batch row to an index in the step's list of requests."""
 
-import numpy as np
-
-from slotwise.planner.arrays import INT32, INT64, Int32s, Int64s
+from slotwise.planner.arrays import Int32s
 from slotwise.planner.delta import NEW, RUNNING, Columns
-from slotwise.planner.kernel import entry_point, kernel
+from slotwise.planner.kernel import kernel
 from slotwise.planner.settings import Scratch, Settings
 from slotwise.planner.stages.classify import runs_as_decode
 
 _HOLE = -1
-
-
-def sorted_order(step: Columns, decode_query_len: int) -> Int32s:
-    """vLLM's V2 runner: rows with drafts first, then full decodes, then by length. Safe on an unchecked step."""
-    keys = np.empty(len(step.rows), INT64)
-    _sort_keys(step.num_scheduled_tokens, step.num_draft_tokens, decode_query_len, keys)
-    return keys.argsort(kind="stable").astype(INT32)
-
-
-@entry_point
-def _sort_keys(scheduled: Int32s, drafts: Int32s, decode_query_len: int, keys: Int64s) -> None:
-    for index in range(len(keys)):
-        keys[index] = (drafts[index] == 0) << 33 | (scheduled[index] != decode_query_len) << 32 | scheduled[index]
 
 
 @kernel
@@ -34,14 +19,16 @@ def order_rows(
     region_sizes: Int32s,
     swaps: Int32s,
 ) -> int:
-    """Fill `order`, unless it holds the sorted one, and the swaps that lead to it. Returns their number."""
+    """Fill `order`, and the swaps that lead to it. Returns their number."""
     _seat(last_row_order, step.rows, step.admission, scratch.listed_at, scratch.seats)
     seated = scratch.seats[: len(order)]
     if settings.num_regions == 2:
         return _decodes_first(step, seated, region_sizes, order, swaps)
     if settings.num_regions:
         _into_regions(step, settings.decode_threshold, seated, scratch.regions, region_sizes, order)
-    elif not settings.is_sorted:
+    elif settings.is_sorted:
+        _sort(step, 1 + settings.num_spec_tokens, scratch.regions, order)
+    else:
         for row, index in enumerate(seated):
             order[row] = index
     return _swaps(seated, order, scratch.seat_of, scratch.home_of, swaps)
@@ -81,6 +68,39 @@ def _seat(last_row_order: Int32s, rows: Int32s, admission: Int32s, listed_at: In
         while seats[seat] == _HOLE:
             highest -= 1
             seats[seat] = seats[highest]
+
+
+@kernel
+def _sort(step: Columns, decode_query_len: int, spare: Int32s, order: Int32s) -> None:
+    """vLLM's V2 runner. A merge sort, which is stable, and quick on the long sorted run that the decodes make."""
+    for index in range(len(order)):
+        order[index] = index
+    width = 1
+    while width < len(order):
+        for start in range(0, len(order) - width, 2 * width):
+            right, end = start + width, min(start + 2 * width, len(order))
+            if _key(step, decode_query_len, order[right - 1]) <= _key(step, decode_query_len, order[right]):
+                continue
+            for left in range(width):
+                spare[left] = order[start + left]
+            left, row = 0, start
+            while left < width:
+                if right < end and _key(step, decode_query_len, order[right]) < _key(
+                    step, decode_query_len, spare[left]
+                ):
+                    order[row], right = order[right], right + 1
+                else:
+                    order[row], left = spare[left], left + 1
+                row += 1
+        width *= 2
+
+
+@kernel
+def _key(step: Columns, decode_query_len: int, index: int) -> int:
+    """Rows with drafts first, then full decodes, then by length."""
+    scheduled: int = step.num_scheduled_tokens[index]
+    has_no_drafts: bool = step.num_draft_tokens[index] == 0
+    return has_no_drafts << 33 | (scheduled != decode_query_len) << 32 | scheduled
 
 
 @kernel

@@ -31,6 +31,7 @@ class Split(NamedTuple):
     num_decodes: int
     num_decode_tokens: int
     num_rows: int  # On each rank.
+    in_decode_graph: bool = False  # On an unsharded cache, a short chunk of a prompt may be there too.
 
 
 class SplitArrays(NamedTuple):
@@ -154,7 +155,8 @@ def _fill_local_lens(settings: Settings, split: Split, flat: FlatArrays, out: Sp
     for row, length in enumerate(flat.seq_lens):
         out.local_seq_lens[row] = local_len(length, settings.cp_rank, shards, interleave)
     for row, context in enumerate(out.context_lens):
-        first, last = (context + 1, flat.seq_lens[row]) if row < split.num_decodes else (context + 0, context)
+        is_decode = row < split.num_decodes or split.in_decode_graph
+        first, last = (context + 1, flat.seq_lens[row]) if is_decode else (context + 0, context)
         for length in range(first, last + 1):
             for pcp_rank in range(split.pcp_size):
                 for dcp_rank in range(split.dcp_size):

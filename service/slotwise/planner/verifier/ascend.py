@@ -59,7 +59,8 @@ def _verify_restore(config: Config, split: Split, batch: AscendBatch) -> None:
 def _verify_local_lens(config: Config, split: Split, batch: AscendBatch, is_decode_graph: bool) -> None:
     entries = []
     for number, row in enumerate(split.rows):
-        lengths = [position + 1 for position in row.positions] if number < split.num_decodes else [row.positions.start]
+        is_decode = number < split.num_decodes or is_decode_graph
+        lengths = [position + 1 for position in row.positions] if is_decode else [row.positions.start]
         entries += [(number, length) for length in lengths]
     for pad in range(len(split.rows), batch.num_reqs_after_padding) if is_decode_graph else ():
         entries += [(pad, 0)] * (1 + config.num_spec_tokens)

@@ -1,0 +1,155 @@
+"""Serving one worker through shared memory."""
+
+import hashlib
+import logging
+import os
+import secrets
+import socket
+import struct
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import numpy as np
+
+from slotwise.planner.errors import WireError
+from slotwise.server.attachment import Attachment
+from slotwise.v1 import planner_pb2 as pb
+from slotwise.wire.doorbell import answer_ring, await_ring
+from slotwise.wire.shared_memory import IS_SUPPORTED, PLAN, RESPONSE, RING, SNAPSHOT, STEP, Link, beside, create_memfd
+from slotwise.wire.sizes import max_plan_bytes, max_request_bytes
+from slotwise.wire.warm_up import tiny_planner
+
+logger = logging.getLogger(__name__)
+
+_HANDSHAKE_S = 10
+# A worker whose last step came within this is waited for this long without sleeping. One with a device to run never is.
+_SPIN_NS = 400_000
+# A larger step takes the way through Python.
+_PRIVATE_WORDS = 2**18
+
+
+class Offer:
+    """A socket beside the gRPC one, which lasts only until the worker has connected and has the memfd."""
+
+    def __init__(self, grpc_path: str, attachment: Attachment) -> None:
+        self._attachment = attachment
+        name, request_bytes = _prefix(grpc_path) + secrets.token_hex(8), max_request_bytes(attachment.planner.config)
+        self.terms = pb.SharedMemory(socket_name=name, token=secrets.token_bytes(16), request_bytes=request_bytes)
+        with ExitStack() as undo:
+            self._socket = undo.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+            path = Path(undo.enter_context(beside(grpc_path, name)))
+            self._socket.bind(str(path))
+            undo.callback(path.unlink, missing_ok=True)
+            path.chmod(Path(grpc_path).stat().st_mode)
+            self._socket.listen()
+            self._listening = undo.pop_all()
+        self._is_interrupted = False
+
+    def serve(self) -> pb.AttachResponse | None:
+        """Until the worker leaves, or sends what cannot be read. Then the refusal is returned, too."""
+        link = None
+        try:
+            link = self._accept()
+            if link:
+                answer_rings(link, self._attachment)
+        except OSError as error:
+            logger.info("worker %d: the doorbell has closed: %s", self._attachment.worker_id, error)
+        except WireError as error:
+            logger.warning("worker %d is cut off: %s", self._attachment.worker_id, error)
+            refusal = self._attachment.refuse(error)
+            if link:
+                with suppress(OSError):
+                    link.send(RESPONSE, refusal.SerializeToString())
+            return refusal
+        return None
+
+    def interrupt(self) -> None:
+        """From any thread."""
+        self._is_interrupted = True
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._listening.close()
+        self._socket.close()
+
+    def _accept(self) -> Link | None:
+        with self._listening:
+            # Under Python's own timeout, shutting the socket down would not end the wait.
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("2l", _HANDSHAKE_S, 0))
+            self._socket, _ = self._socket.accept()
+        if self._is_interrupted:
+            return None
+        self._socket.settimeout(_HANDSHAKE_S)
+        if not secrets.compare_digest(self._socket.recv(64), self.terms.token):
+            raise WireError("is not the one that was offered", "token")
+        self._socket.settimeout(None)
+        memfd = create_memfd(self.terms.request_bytes + max_plan_bytes(self._attachment.planner.config))
+        try:
+            socket.send_fds(self._socket, [b"memfd"], [memfd])
+            return Link(self._socket, memfd, self.terms.request_bytes, is_worker=False)
+        finally:
+            os.close(memfd)
+
+
+def make_offer(grpc_path: str | None, attachment: Attachment) -> Offer | None:
+    try:
+        return Offer(grpc_path, attachment) if grpc_path and IS_SUPPORTED else None
+    except OSError as error:
+        logger.warning("worker %d gets no shared memory: %s", attachment.worker_id, error)
+        return None
+
+
+def remove_stale_offers(grpc_path: str) -> None:
+    """A sidecar that was killed in mid-handshake has left one."""
+    for path in Path(grpc_path).parent.glob(f"{_prefix(grpc_path)}*"):
+        with suppress(OSError):
+            path.unlink()
+
+
+def compile_doorbell() -> None:
+    ring, clock, counter = np.zeros(4, np.uint32), np.zeros(2, np.int64), np.zeros(1, np.int64)
+    await_ring(-1, 0, ring, clock)
+    answer_ring(-1, 0, ring, clock, ring, ring, ring, 0, tiny_planner().fields, counter)
+
+
+def _prefix(grpc_path: str) -> str:
+    """Sidecars that share a folder each have their own."""
+    return f".shm-{hashlib.sha256(os.fsencode(Path(grpc_path).name)).hexdigest()[:8]}-"
+
+
+def answer_rings(link: Link, attachment: Attachment) -> None:
+    planner, doorbell = attachment.planner, link.doorbell.fileno()
+    # One word more than a ring: a longer one shows, and an answered step leaves its length there.
+    ring, clock, private = np.zeros(4, np.uint32), np.zeros(2, np.int64), np.empty(_PRIVATE_WORDS, np.uint32)
+    private_bytes, waited_ns = private.data.cast("B"), _SPIN_NS
+    while True:
+        waiting = doorbell, _SPIN_NS if waited_ns < _SPIN_NS else 0, ring, clock
+        if planner.is_plain:
+            buffers = link.inbox, link.outbox, private
+            received, waited_ns, plan_bytes, planned_ns = answer_ring(
+                *waiting, *buffers, attachment.next_step, planner.fields, attachment.num_answered
+            )
+        else:
+            (received, waited_ns), plan_bytes = await_ring(*waiting), 0
+
+        if plan_bytes:
+            attachment.adopt(private_bytes[: ring.item(3)], plan_bytes, planned_ns / 1e9)
+            if received != RING.size:  # Here, what send returned.
+                return
+        # Compiled code cannot tell a signal from an error. Python can.
+        elif rung := ring.tobytes()[:received] if received >= 0 else link.doorbell.recv(ring.nbytes):
+            _respond(link, attachment, *link.take(rung))
+        else:
+            return
+        attachment.after_reply()
+
+
+def _respond(link: Link, attachment: Attachment, kind: int, data: bytearray) -> None:
+    if kind not in (STEP, SNAPSHOT):
+        raise WireError("must be a step or a snapshot", "message")
+    answer = attachment.respond(kind == STEP, data)
+    if isinstance(answer, pb.AttachResponse):
+        link.send(RESPONSE, answer.SerializeToString())
+    else:
+        link.send(PLAN, answer)
