@@ -3,7 +3,8 @@ import pytest
 from hypothesis import settings
 
 from slotwise.analysis.local_sidecar import local_sidecar
-from slotwise.planner.stateless import compile_kernels
+from slotwise.server.shared_memory import compile_doorbell
+from slotwise.wire.warm_up import warm_up
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -12,7 +13,8 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def kernels():
     """Compiled once here, so that every sidecar finds them in the cache."""
-    compile_kernels()
+    warm_up()
+    compile_doorbell()
 
 
 @pytest.fixture(scope="session")
@@ -28,6 +30,15 @@ def http(sidecar):
         yield client
 
 
-@pytest.fixture(params=["embedded", "grpc"])
+@pytest.fixture(scope="session")
+def tcp_sidecar():
+    """Over TCP a worker gets no shared memory."""
+    with local_sidecar("--grpc", "127.0.0.1:0") as running:
+        yield running
+
+
+@pytest.fixture(params=["embedded", "grpc", "shm"])
 def target(request):
-    return "embedded" if request.param == "embedded" else request.getfixturevalue("sidecar").target
+    if request.param == "embedded":
+        return "embedded"
+    return request.getfixturevalue("sidecar" if request.param == "shm" else "tcp_sidecar").target

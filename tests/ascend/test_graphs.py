@@ -148,3 +148,23 @@ def test_the_310ps_kernel_block_size_follows_the_head_size(block_size, head_size
     assert (
         on_310p(kv_groups=[{"block_size": block_size}], head_size=head_size).kv_groups[0].kernel_block_size == expected
     )
+
+
+def test_a_short_chunk_in_a_decode_graph_has_a_length_for_each_token():
+    batch = only_batch(ascend(**GRAPHS, num_spec_tokens=1), *decodes(1, drafts=1), new("chunk", 9, 4, 2, [5, 6]))
+    assert batch.graph_mode == "FULL"
+    assert batch.local_kv_lens.ravel().tolist() == [2, 3, 5, 6, 0, 0, 0, 0]
+    assert batch.local_kv_rows.tolist() == [0, 0, 1, 1, 2, 2, 3, 3]
+
+
+@pytest.mark.parametrize(("rows", "largest"), [(100, 104), (4, 8)])
+def test_under_sequence_parallelism_the_fullest_batch_has_a_graph_by_default(rows, largest):
+    config = Config(profile="ascend", num_blocks=8, max_num_seqs=rows, sequence_parallel_size=8)
+    assert (dispatch(config, rows, True).num_tokens_after_padding, connect("embedded", config).warnings) == (
+        largest,
+        (),
+    )
+
+
+def test_a_group_that_names_no_block_size_takes_the_profiles():
+    assert on_310p(kv_groups=[{"sliding_window": 4096}]).kv_groups[0].block_size == 128

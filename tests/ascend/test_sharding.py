@@ -62,6 +62,7 @@ def test_pad_positions_past_the_model_and_its_blocks_index_nothing():
         ({"mla": True, "num_spec_tokens": 16}, "decode_threshold", "above 16"),
         ({"profile": "cuda", "sequence_parallel_size": 2}, "sequence_parallel_size", "ascend"),
         ({"pcp_size": 64, "dcp_size": 64}, "max_num_batched_tokens", "above the limit"),
+        ({"profile": "ascend-310p", "slot_dtype": "int64"}, "slot_dtype", "only int32"),
         ({"profile": "ascend-310p", "mla": True}, "mla", "no MLA"),
         ({"profile": "ascend-310p", "head_size": 512}, "kv_groups.0.kernel_block_size", "no kernel block size"),
         ({"profile": "ascend-310p", "kv_groups": [{"block_size": 96}]}, "kv_groups.0.kernel_block_size", "no kernel"),

@@ -17,7 +17,7 @@ def random_config(rng, **settings):
         "max_num_seqs": 6,
         "max_num_batched_tokens": rng.choice([14, 45]),
         "max_model_len": 48,
-        "dcp_size": rng.choice([1, 2, 3]),
+        "dcp_size": rng.choice([1, 1, 2, 3]),
         "cp_interleave": interleave,
         "num_spec_tokens": rng.choice([0, 1, 3]),
         "async_spec": rng.random() < 0.5,
@@ -26,7 +26,7 @@ def random_config(rng, **settings):
     }
     if profile.startswith("ascend"):
         fields |= {
-            "pcp_size": rng.choice([1, 2, 2, 3, 4]),
+            "pcp_size": rng.choice([1, 1, 2, 2, 3, 4]),
             "mla": profile == "ascend" and rng.random() < 0.5,
             "order": rng.choice(["four_region", "three_region", "decode_first"]),
             "spec_method": rng.choice(["mtp", "eagle3"]),

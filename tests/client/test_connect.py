@@ -35,11 +35,11 @@ def address(tmp_path):
     return f"unix://{tmp_path}/s"
 
 
-@pytest.mark.parametrize("name", ["async_spec", "hybrid", "preempt"])
-def test_a_new_sidecar_is_resynced_from_the_mirror(address, name):
+@pytest.mark.parametrize(("name", "transport"), [("async_spec", "shm"), ("hybrid", "shm"), ("preempt", "grpc")])
+def test_a_new_sidecar_is_resynced_from_the_mirror(address, name, transport):
     twins = Twins(name)
     with local_sidecar("--grpc", address) as first:
-        planner = connect(address, twins.config, fallback=False)
+        planner = connect(address, twins.config, transport=transport, fallback=False)
         twins.advance(planner, 200)
         first.process.kill()
     with pytest.raises(UnavailableError):
@@ -49,9 +49,10 @@ def test_a_new_sidecar_is_resynced_from_the_mirror(address, name):
         assert second.scrape()["slotwise_resyncs_total",] == 1
 
 
-def test_with_fallback_the_worker_sees_the_same_plans_throughout(address, caplog):
+@pytest.mark.parametrize("transport", ["shm", "grpc"])
+def test_with_fallback_the_worker_sees_the_same_plans_throughout(address, caplog, transport):
     twins = Twins("preempt")
-    with connect(address, twins.config, timeout_s=1) as planner:
+    with connect(address, twins.config, transport=transport, timeout_s=1) as planner:
         assert not twins.advance(planner, 20)
         with local_sidecar("--grpc", address) as sidecar:
             eventually(lambda: twins.advance(planner, 1))
@@ -72,8 +73,8 @@ def test_without_fallback_an_absent_sidecar_is_an_error(address):
         connect(address, config(), fallback=False, timeout_s=0.2)
 
 
-def test_an_idle_worker_is_not_late(sidecar):
-    with connect(sidecar.target, config(), fallback=False, timeout_s=0.5) as planner:
+def test_an_idle_worker_is_not_late(target):
+    with connect(target, config(), fallback=False, timeout_s=0.5) as planner:
         time.sleep(1.2)
         assert batch(planner, new("a", 1, 0, 1, [1]))["slot_mapping"] == [[4]]
 
@@ -102,7 +103,8 @@ def test_misuse_is_explained(target):
         planner.plan(step())
 
 
-def test_no_grpc_call_is_left_for_the_interpreters_exit_to_destroy(address):
+@pytest.mark.parametrize("transport", ["shm", "grpc"])
+def test_no_grpc_call_is_left_for_the_interpreters_exit_to_destroy(address, transport):
     """There its destructor can wait for ever on a lock that a frozen gRPC thread holds."""
 
     def calls():
@@ -111,7 +113,7 @@ def test_no_grpc_call_is_left_for_the_interpreters_exit_to_destroy(address):
     gc.collect()
     before = calls()
     with local_sidecar("--grpc", address) as sidecar:
-        closed, lost = (connect(address, config(), fallback=False) for _ in range(2))
+        closed, lost = (connect(address, config(), transport=transport, fallback=False) for _ in range(2))
         assert len(calls() - before) == 2
         closed.close()
         sidecar.process.kill()
@@ -129,8 +131,9 @@ def test_importing_the_client_loads_nothing_heavy():
     assert python(f"import sys, slotwise.client; print({heavy} & set(sys.modules))").stdout == "set()\n"
 
 
-def test_a_worker_that_never_closes_its_planner_still_exits(sidecar):
-    code = f"p = connect({sidecar.target!r}, Config(num_blocks=4), fallback=False); print(p.plan(Step()).batches)"
+def test_a_worker_that_never_closes_its_planner_still_exits(target):
+    code = f"p = connect({target!r}, Config(num_blocks=4), fallback=False); print(p.plan(Step()).batches)"
+    code += "; p.submit(Step())"
     result = python(f"from slotwise.client import *; {code}")
     assert (result.stdout, result.stderr) == ("[]\n", "")
 
