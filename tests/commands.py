@@ -26,9 +26,9 @@ def needs(program):
     return pytest.mark.skipif(not shutil.which(program) and not REQUIRED, reason=f"{program} is not on PATH")
 
 
-def eventually(condition, timeout_s=30):
+def eventually(condition, timeout_s=30, interval_s=0.05):
     deadline = time.monotonic() + timeout_s
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.05)
+        time.sleep(interval_s)
     return result

@@ -9,16 +9,18 @@ from collections import Counter
 from contextlib import closing, suppress
 
 import numba
+import numpy as np
 
 from slotwise.analysis.simulator import Simulator
-from slotwise.client import Config, Step, StepError, Verifier, WireError
+from slotwise.client import Config, Step, Verifier, WireError
 from slotwise.planner.roster import Roster
 from slotwise.server.attachment import Attachment
 from slotwise.server.metrics import Metrics
-from slotwise.server.shared_memory import answer_rings
+from slotwise.server.shared_memory import answer_messages
+from slotwise.wire.mailbox import PLAN, SNAPSHOT, STEP
 from slotwise.wire.packed import pack_snapshot, pack_step
 from slotwise.wire.packed_planner import PackedPlanner
-from slotwise.wire.shared_memory import PLAN, SNAPSHOT, STEP, Link, create_memfd
+from slotwise.wire.shared_memory import Link, create_memfd
 from slotwise.wire.sizes import max_plan_bytes, max_request_bytes
 from tests.ascend import workloads
 from tests.padded import test_random_workloads as padded
@@ -48,7 +50,7 @@ class Served:
 
     def __init__(self, config):
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self.attachment, self.error = Attachment(1, "", config, Metrics(), None), None
+        self.attachment = Attachment(1, "", config, Metrics(), None)
         with open(create_memfd(max_request_bytes(config) + max_plan_bytes(config))) as memfd:  # noqa: PTH123
             self.link, far = (
                 Link(end, memfd.fileno(), max_request_bytes(config), end is ours) for end in (ours, theirs)
@@ -59,7 +61,7 @@ class Served:
     def ask(self, kind, data):
         """The plan, or None. A worker that is cut off is served again, on the state that it left."""
         self.link.send(kind, data)
-        kind, answer = self.link.take(self.link.doorbell.recv(64))
+        kind, answer = self.link.receive(0, 300)
         return answer if kind == PLAN else None
 
     def close(self):
@@ -67,13 +69,12 @@ class Served:
         self.thread.join()
 
     def _serve(self, link):
-        with link.doorbell:
+        with link.doorbell, suppress(ConnectionError):
             while True:
-                answered = self.attachment.num_answered[0] - self.attachment.num_counted
                 try:
-                    return answer_rings(link, self.attachment)
+                    answer_messages(link, self.attachment)
                 except WireError:
-                    if self.attachment.num_answered[0] - self.attachment.num_counted == answered:
+                    if link.outbox[0] < link.private[0]:  # It has not been answered.
                         link.send(0, b"")
 
 
@@ -96,9 +97,9 @@ def fuzz(seed, outcomes):
             served.ask(SNAPSHOT, packed_snapshot)
             answer = served.ask(STEP, data)
             for _ in range(3):
-                with suppress(WireError, StepError):
+                with suppress(WireError):
                     outcomes["garbled plans"] += 1
-                    for batch in mirror.follow(delta, garble(rng, answer)).batches:
+                    for batch in mirror.follow(delta, np.frombuffer(garble(rng, answer), np.uint8)).batches:
                         getattr(batch, "block_table", None)
                 mirror.pipeline.restore(snapshot)
             verifier.check(fields, mirror.follow(delta, answer))

@@ -6,15 +6,17 @@ import os
 import queue
 import socket
 import struct
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import grpc
 
 from slotwise.v1 import planner_pb2 as pb
 from slotwise.v1.planner_pb2_grpc import PlannerServiceStub
+from tests.commands import eventually
 
 STEP, SNAPSHOT, PLAN, RESPONSE = 1, 2, 3, 4
+HEADER = 64
 
 
 def checksum(data):
@@ -31,21 +33,33 @@ class RawWorker:
         self.doorbell.send(token or self.offer.token)
         _, memfds, _, _ = socket.recv_fds(self.doorbell, 16, 1)
         for self.memfd in memfds:
-            self.region = mmap.mmap(self.memfd, 0)
+            self.region, self.num_read = mmap.mmap(self.memfd, 0), 0
         return bool(memfds)
 
-    def ring(self, kind, length, checksum):
-        """The plan's bytes, or an AttachResponse."""
-        self.doorbell.send(struct.pack("<3I", kind, length, checksum))
+    def write(self, data, at=0):
+        self.region[HEADER + at : HEADER + at + len(data)] = data
+
+    def announce(self, kind, length, checksum):
+        struct.pack_into("<3I", self.region, 4, kind, length, checksum)
+        struct.pack_into("<I", self.region, 0, struct.unpack_from("<I", self.region)[0] + 1)
+        with suppress(ConnectionError):  # A sidecar that was awake may have refused and gone already.
+            self.doorbell.send(b"!")
+
+    def ring(self, *header):
+        self.announce(*header)
         return self.answer()
 
     def answer(self):
-        kind, length, _ = struct.unpack("<3I", self.doorbell.recv(64))
-        data = self.region[self.offer.request_bytes : self.offer.request_bytes + length]
+        """The plan's bytes, or an AttachResponse."""
+        start, self.num_read = self.offer.request_bytes, self.num_read + 1
+        eventually(lambda: struct.unpack_from("<I", self.region, start)[0] >= self.num_read, interval_s=0.001)
+        kind, length, expected = struct.unpack_from("<3I", self.region, start + 4)
+        data = self.region[start + HEADER : start + HEADER + length]
+        assert checksum(data) == expected
         return data if kind == PLAN else pb.AttachResponse.FromString(data)
 
     def ask(self, kind, data):
-        self.region[: len(data)] = data
+        self.write(data)
         return self.ring(kind, len(data), checksum(data))
 
 

@@ -48,7 +48,7 @@ def test_all_streams_and_profiles(sidecar, name, profile):
             delta = roster.resolve(step)
             expected = pack_plan(number, pipeline.plan(delta))
             roster.commit(step, delta)
-            assert bytes(in_place.plan_and_pack(delta)[1]) == expected
+            assert in_place.plan_packed(delta).tobytes() == expected
             plans = [planner.plan(step) if number % 3 else planner.submit(step).result() for planner in planners]
             assert [pack_plan(number, plan) for plan in plans] == [expected] * 3
 

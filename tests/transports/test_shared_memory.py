@@ -2,7 +2,6 @@
 
 import os
 import random
-import socket
 import struct
 import subprocess
 import sys
@@ -99,7 +98,7 @@ def test_an_idle_worker_has_its_thread_asleep_and_sigterm_still_stops_the_sideca
         assert running.process.wait(10) == 0
 
 
-def test_a_step_too_large_for_the_compiled_answer_is_planned_all_the_same(sidecar):
+def test_the_longest_table_fits(sidecar):
     settings = Config(num_blocks=400_000, kv_groups=[{"block_size": 1}], max_num_seqs=1, max_model_len=300_001)
     large = Step(["a"], [300_000], [1], num_prompt_tokens=[1], block_ids=[[list(range(1, 300_002))]])
     with connect(sidecar.target, settings, transport="shm", fallback=False) as planner:
@@ -132,12 +131,12 @@ def short(worker, data):
 
 
 def half_written(worker, data):
-    worker.region[:60] = data[:60]
+    worker.write(data[:60])
     return worker.ring(STEP, len(data), checksum(data))
 
 
 def changed_into_another_good_step(worker, data):
-    worker.region[: len(data)] = data.replace(struct.pack("<3i", 3, 1, 2), struct.pack("<3i", 8, 1, 2))
+    worker.write(data.replace(struct.pack("<3i", 3, 1, 2), struct.pack("<3i", 8, 1, 2)))
     return worker.ring(STEP, len(data), checksum(data))
 
 
@@ -149,13 +148,17 @@ def unknown_kind(worker, data):
     return worker.ask(9, data)
 
 
-def bad_ring(worker, data):
-    worker.doorbell.send(b"ring" * 50)
+def garbage_everywhere(worker, data):
+    worker.region[:4096] = random.Random(0).randbytes(4096)
+    worker.doorbell.send(b"!")
     return worker.answer()
 
 
 def ids_that_are_not_text(worker, data):
-    worker.ask(STEP, data[:-1] + b"\xff")  # Compiled code plans by row, and answers before the ids are read.
+    data = data[:-1] + b"\xff"
+    worker.write(data)
+    worker.announce(STEP, len(data), checksum(data))
+    worker.num_read += 1  # Compiled code plans by row, and answers before the ids are read.
     return worker.answer()
 
 
@@ -168,7 +171,7 @@ def ids_that_are_not_text(worker, data):
         changed_into_another_good_step,
         longer_than_the_region,
         unknown_kind,
-        bad_ring,
+        garbage_everywhere,
         ids_that_are_not_text,
     ],
 )
@@ -178,24 +181,24 @@ def test_bad_bytes_end_that_attachment_with_an_error(sidecar, neighbour, misuse)
         refusal = misuse(worker, data).refusal
         assert refusal.kind == pb.REFUSAL_KIND_WIRE
         assert [response.refusal for response in worker.responses] == [refusal]
-        assert worker.doorbell.recv(64) == b""
 
 
 def test_bytes_that_change_while_they_are_read_give_the_right_plan_or_an_error(sidecar, neighbour):
     (_, data, plan), _ = conversation()
     rng, outcomes = random.Random(0), set()
 
-    def scribble(region, at, stop):
+    def scribble(worker, at, stop):
         while not stop.is_set():
-            region[at : at + 4] = b"\xff\xff\xff\x7f"
+            worker.write(b"\xff\xff\xff\x7f", at)
             time.sleep(0)
-            region[at : at + 4] = data[at : at + 4]
+            worker.write(data[at : at + 4], at)
             time.sleep(0)
 
     for _ in range(60):
         with raw_worker(sidecar.target, CONFIG) as worker:
-            worker.region[: len(data)], stop = data, threading.Event()
-            thread = threading.Thread(target=scribble, args=(worker.region, 4 * rng.randrange(len(data) // 4), stop))
+            worker.write(data)
+            stop = threading.Event()
+            thread = threading.Thread(target=scribble, args=(worker, 4 * rng.randrange(len(data) // 4), stop))
             thread.start()
             answer = worker.ring(STEP, len(data), checksum(data))
             stop.set()
@@ -205,22 +208,19 @@ def test_bytes_that_change_while_they_are_read_give_the_right_plan_or_an_error(s
     assert False in outcomes
 
 
-def test_a_worker_that_never_reads_its_answers_is_cut_off(sidecar, neighbour):
-    _, (_, out_of_turn, _) = conversation()
+def test_rings_without_a_message_are_passed_over(sidecar):
+    (_, data, plan), _ = conversation()
     with raw_worker(sidecar.target, CONFIG) as worker:
-        worker.region[: len(out_of_turn)], ring = (
-            out_of_turn,
-            struct.pack("<3I", STEP, len(out_of_turn), checksum(out_of_turn)),
-        )
-        with pytest.raises(ConnectionError):
-            [worker.doorbell.send(ring, socket.MSG_NOSIGNAL) for _ in range(100_000)]
+        for _ in range(1000):
+            worker.doorbell.send(b"ring")
+        assert worker.ask(STEP, data) == plan
 
 
 def test_a_worker_killed_in_mid_write_frees_its_place_and_memory():
     code = (
         "import sys, time; from tests.cases import config; from tests.transports.raw_worker import raw_worker\n"
         "with raw_worker(sys.argv[1], config()) as worker:\n"
-        "    worker.region[:12] = b'sw1step.half'; print(flush=True); time.sleep(60)"
+        "    worker.write(b'sw1step.half'); print(flush=True); time.sleep(60)"
     )
     with local_sidecar() as running, connect(running.target, config(), fallback=False) as other:
         with subprocess.Popen([sys.executable, "-c", code, running.target], cwd=ROOT, stdout=subprocess.PIPE) as worker:
@@ -234,7 +234,7 @@ def test_a_worker_killed_in_mid_write_frees_its_place_and_memory():
 def test_a_plan_that_is_garbled_in_the_region_is_never_used(sidecar, caplog):
     with connect(sidecar.target, config(), transport="shm") as planner:
         pending, inbox = planner.submit(step(new("a", 1, 0, 1, [1]))), planner._sidecar._stream._link.inbox
-        eventually(lambda: planner._sidecar._stream._poll.poll(0))
-        inbox[40] += 1
+        eventually(lambda: inbox[0] == 1)
+        inbox[60] += 1
         assert pending.result().batches[0].slot_mapping.tolist() == [[4]]
     assert "garbled" in caplog.text

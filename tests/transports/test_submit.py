@@ -47,6 +47,7 @@ def test_a_plans_arrays_outlive_later_steps_and_the_planner(planner):
 def test_the_next_step_waits_for_a_pending_one(planner):
     first, second = planner.submit(FIRST), planner.submit(SECOND)
     assert slots(planner.plan(step(known("a", 5, 1)))) == [29]
+    assert planner.submit(step(new("b", 1, 0, 1, [9]))).result().batches[0].idx_mapping == planner.fixed_row("b")
     assert (slots(first.result()), slots(second.result())) == ([12, 13, 14, 15], [28])
 
 

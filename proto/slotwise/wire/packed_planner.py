@@ -1,6 +1,6 @@
 """Planning straight into packed bytes."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,12 +19,13 @@ from slotwise.planner.stages.graph import Dispatcher
 from slotwise.planner.state import StateArrays, update_state
 from slotwise.planner.step import GRAPH_MODES
 from slotwise.wire.batches import REASON_CODES
+from slotwise.wire.lazy_plan import lazy_plan
 from slotwise.wire.packed import pack_plan, unpack_plan
 from slotwise.wire.plain_flat import (
     batch_arrays,
     batch_bytes,
     is_plain_flat,
-    unpack_plain_plan,
+    take_in,
     write_counts,
     write_frame,
 )
@@ -65,15 +66,11 @@ class PackedPlanner:
         number, data = state.num_steps, self._plan_in_place(delta)
         if data is None:
             return self.pipeline.plan(delta)
-        return unpack_plain_plan(data, self.config, number, delta, BlockTables(state, number + 1))
+        return self.read(delta, number, data, BlockTables(state, number + 1))
 
-    def plan_and_pack(self, delta: Delta) -> tuple[Plan, Any]:
-        """The plan, and a buffer of its bytes."""
+    def plan_packed(self, delta: Delta) -> UInt8s:
         number, data = self.pipeline.state.num_steps, self._plan_in_place(delta)
-        if data is None:
-            plan = self.pipeline.plan(delta)
-            return plan, pack_plan(number, plan)
-        return unpack_plain_plan(data, self.config, number, delta, None), data
+        return np.frombuffer(bytearray(pack_plan(number, self.pipeline.plan(delta))), UINT8) if data is None else data
 
     def adopt(self, delta: Delta, num_bytes: int) -> UInt8s:
         """Finish a step that `plan_into` has planned. Returns its plan's bytes."""
@@ -81,14 +78,19 @@ class PackedPlanner:
         self.pipeline.state.finish_step(delta)
         return self._workspace.out[:num_bytes].copy()
 
-    def follow(self, delta: Delta, data: Any) -> Plan:
+    def read(self, delta: Delta, number: int, data: UInt8s, tables: BlockTables | None = None) -> Plan:
+        if self.is_plain and (frame := take_in(data, number, delta.packed, self.pipeline.state.fields, False))[0]:
+            return lazy_plan(data, frame, self.config, delta, tables)
+        return unpack_plan(data, self.config, number, delta, tables)
+
+    def follow(self, delta: Delta, data: UInt8s) -> Plan:
         """Take in the plan that another planner made for the next step."""
         state = self.pipeline.state
         number, tables = state.num_steps, BlockTables(state, state.num_steps + 1)
-        if self.is_plain:
-            plan = unpack_plain_plan(np.frombuffer(data, UINT8), self.config, number, delta, tables)
-        else:
-            plan = unpack_plan(data, self.config, number, delta, tables)
+        if self.is_plain and (frame := take_in(data, number, delta.packed, state.fields, True))[0]:
+            state.finish_step(delta)
+            return lazy_plan(data, frame, self.config, delta, tables)
+        plan = unpack_plan(data, self.config, number, delta, tables)  # This also says what is wrong with bad bytes.
         state.update(delta, plan.step_indices)
         return plan
 

@@ -3,33 +3,29 @@
 Python costs more than planning does, so these skip the objects that batches.py makes. The bytes are the same.
 """
 
-from __future__ import annotations
-
 import struct
 from typing import Any
 
 import numpy as np
 
-from slotwise.planner.arrays import INT32, Int32s, Int64s, UInt8s
-from slotwise.planner.batch import FlatBatch
-from slotwise.planner.block_table import BlockTables
+from slotwise.planner.arrays import Int32s, Int64s, UInt8s
 from slotwise.planner.config import Config
-from slotwise.planner.counts import FlatCounts
-from slotwise.planner.delta import Delta
+from slotwise.planner.delta import PackedColumns, columns_of
 from slotwise.planner.kernel import Fields, entry_point, kernel
-from slotwise.planner.plan import Plan
 from slotwise.planner.stages.flat import FlatArrays
+from slotwise.planner.state import StateArrays, update_state
 from slotwise.planner.step import GRAPH_MODES
-from slotwise.wire.batches import FLAT_BATCH, FLAT_BATCH_TAG, REASON_CODES, read_flat_fields
-from slotwise.wire.packed import PLAN_TAG, PLANS, unpack_plan
-from slotwise.wire.reader import Reader
+from slotwise.wire.batches import FLAT_BATCH, FLAT_BATCH_TAG, REASON_CODES
+from slotwise.wire.packed import PLAN_TAG, PLANS
 
-_PLAN = PLANS[8]
-_PLAN_BYTES, _BATCH_BYTES = _PLAN.size, FLAT_BATCH.size
+_NUM_MODES, _NUM_REASONS = len(GRAPH_MODES), len(REASON_CODES)
+_PLAN_BYTES, _BATCH_BYTES = PLANS[8].size, FLAT_BATCH.size
 _PLAN_TAG, _BATCH_TAG = struct.unpack("<2q", PLAN_TAG + FLAT_BATCH_TAG)
 
 # Requests, padded requests, padded tokens, drafts, KV groups.
 Sizes = tuple[int, int, int, int, int]
+# Where the batch starts; its mode, reason and real tokens; its sizes.
+Frame = tuple[int, int, int, int, Sizes]
 
 
 def is_plain_flat(config: Config) -> bool:
@@ -113,63 +109,37 @@ def _put(ints: Int32s, at: int, values: Int32s) -> int:
     return at + len(values)
 
 
-class PackedBatch(FlatBatch):
-    """Makes its array views when one is first asked for. Loading it into buffers needs none."""
+@kernel
+def read_frame(data: UInt8s, number: int, num_reqs: int, num_groups: int) -> Frame:
+    """Its start is 0 unless `data` is exactly one plain batch that answers this step, with an order in range."""
+    unsound = 0, 0, 0, 0, (0, 0, 0, 0, 0)
+    if len(data) < _PLAN_BYTES or len(data) % 8:
+        return unsound
+    longs, ints, at = data.view(np.int64), data.view(np.uint32), _PLAN_BYTES // 4
+    start = batch_start(num_reqs, ints[at - 3], ints[at - 2])
+    if longs[0] != _PLAN_TAG or longs[1] != number or ints[at - 4] != num_reqs or ints[at - 1] != 1:
+        return unsound
+    if start + _BATCH_BYTES > len(data) or longs[start // 8] != _BATCH_TAG:
+        return unsound
+    header = ints[start // 4 + 2 :]
+    mode, reason, num_tokens = int(header[0]), int(header[1]), int(header[4])
+    sizes = num_reqs, int(header[3]), int(header[5]), int(header[6]), num_groups
+    is_sound = header[2] == num_reqs <= header[3] and mode < _NUM_MODES and reason < _NUM_REASONS
+    for index in ints[at : at + num_reqs]:
+        is_sound &= index < num_reqs
+    if not is_sound or start + batch_bytes(sizes) != len(data):
+        return unsound
+    return start, mode, reason, num_tokens, sizes
 
-    _packed: tuple[UInt8s, int, Sizes] | None = None  # The plan's bytes, and this batch's start and sizes.
-    _config: Config
 
-    def __getattr__(self, name: str) -> Any:
-        if self._packed is None or name not in FlatArrays._fields:
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        data, start, _ = self._packed
-        self.__dict__ = read_flat_fields(Reader(data[start:].data, "plan"), self._config) | self.__dict__
-        return self.__dict__[name]
-
-    @property
-    def num_reqs_after_padding(self) -> int:
-        return self._packed[2][1] if self._packed else len(self.seq_lens)
-
-    @property
-    def num_tokens_after_padding(self) -> int:
-        return self._packed[2][2] if self._packed else len(self.positions)
-
-
-def unpack_plain_plan(data: Any, config: Config, number: int, delta: Delta, tables: BlockTables | None) -> Plan:
-    """As `unpack_plan`, to which it leaves a plan without a batch, and saying what is wrong with a bad one."""
-    try:
-        header = _PLAN.unpack_from(data)
-        num_reqs, num_swaps, num_regions, num_batches = header[10:]
-        start = batch_start(num_reqs, num_swaps, num_regions)
-        tag, mode, reason, its_reqs, padded_reqs, num_tokens, padded_tokens, drafts = FLAT_BATCH.unpack_from(
-            data, start
-        )
-        graph_mode, why = GRAPH_MODES[mode], REASON_CODES[reason]
-    except (struct.error, IndexError):
-        return unpack_plan(data.data, config, number, delta, tables)
-    sizes = num_reqs, padded_reqs, padded_tokens, drafts, delta.packed[2]
-    found = header[0], header[1], num_batches, tag, num_reqs, its_reqs, start + batch_bytes(sizes)
-    if (
-        found != (PLAN_TAG, number, 1, FLAT_BATCH_TAG, len(delta.req_ids), num_reqs, len(data))
-        or padded_reqs < num_reqs
-    ):
-        return unpack_plan(data.data, config, number, delta, tables)
-
-    ints = np.ndarray(num_reqs + 2 * num_swaps + num_regions, INT32, data, _PLAN_BYTES)
-    order, swaps_end = ints[:num_reqs], num_reqs + 2 * num_swaps
-    batch = object.__new__(PackedBatch)
-    batch.__dict__ = {
-        "_listed_ids": delta.req_ids,
-        "_tables": tables,
-        "_config": config,
-        "_packed": (data, start, sizes),
-        "graph_mode": graph_mode,
-        "reason": why,
-        "num_tokens": num_tokens,
-        "step_indices": order,
-    }
-    counts = FlatCounts(header[2:5], header[5:8], header[8:10])
-    return Plan(order, ints[num_reqs:swaps_end].reshape(num_swaps, 2), ints[swaps_end:], [batch], counts, delta.req_ids)
+@entry_point
+def take_in(data: UInt8s, number: int, packed: PackedColumns, state_fields: Fields, updates_state: bool) -> Frame:
+    """Read the frame and, if it is sound and that is asked for, bring the state up to date."""
+    frame = read_frame(data, number, packed[1], packed[2])
+    if frame[0] and updates_state:
+        order = data[_PLAN_BYTES : _PLAN_BYTES + 4 * packed[1]].view(np.int32)
+        update_state(columns_of(*packed), order, StateArrays(*state_fields))
+    return frame
 
 
 @entry_point

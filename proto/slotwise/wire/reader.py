@@ -31,7 +31,7 @@ class Reader:
         return fields[1:]
 
     def array(self, dtype: np.dtype[Any], length: int) -> NDArray[Any]:
-        return np.frombuffer(self._data, dtype, length, self._advance(length * dtype.itemsize))
+        return np.ndarray(length, dtype, self._data, self._advance(length * dtype.itemsize))
 
     def ids(self, num_bytes: int, count: int) -> list[str]:
         if not count and not num_bytes:

@@ -1,64 +1,72 @@
-"""One end of a link through shared memory: a sealed memfd for the bytes, and a socket as the doorbell.
-
-The worker writes to the memfd's first part, and the sidecar to its second. Whoever reads takes a private copy and
-compares its checksum with the one in the ring, so bytes that change, or were never finished, are not acted on.
-"""
+"""One end of a link through shared memory: a sealed memfd with a mailbox each way, and a socket as the doorbell."""
 
 import fcntl
 import mmap
 import os
+import select
 import socket
-import struct
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from slotwise.planner.arrays import UInt8s
 from slotwise.planner.errors import WireError
-from slotwise.planner.kernel import entry_point, kernel
+from slotwise.wire.mailbox import GARBLED, HEADER_WORDS, NOTHING_YET, collect_message, post_message
 
 IS_SUPPORTED = hasattr(os, "memfd_create")
-# The message's kind, length and checksum.
-RING = struct.Struct("<3I")
-STEP, SNAPSHOT, PLAN, RESPONSE = range(1, 5)  # A response is a serialised AttachResponse.
-
-Words = NDArray[np.uint32]
-_WORD = np.dtype(np.uint32)
+_HEADER_BYTES = 4 * HEADER_WORDS
 
 
 class Link:
     def __init__(self, doorbell: socket.socket, memfd: int, request_bytes: int, is_worker: bool) -> None:
-        """`memfd` stays the caller's to close. The mapping ends with the last reference to this."""
+        """The worker's mailbox comes first. `memfd` stays the caller's; the mapping ends with this object."""
         if not fcntl.fcntl(memfd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:  # Or reading it could raise SIGBUS.
             raise WireError("is not sealed", "shared memory")
-        region = memoryview(mmap.mmap(memfd, 0))
-        parts = region[:request_bytes], region[request_bytes:]
+        region = np.frombuffer(mmap.mmap(memfd, 0), np.uint32)
+        boxes = region[: request_bytes // 4], region[request_bytes // 4 :]
         self.doorbell = doorbell
-        self._outbox, self._inbox = parts if is_worker else parts[::-1]
-        self.outbox, self.inbox = np.frombuffer(self._outbox, _WORD), np.frombuffer(self._inbox, _WORD)
+        self.outbox, self.inbox = boxes if is_worker else boxes[::-1]
+        # Not from NumPy, whose huge pages would be resident at the first touch.
+        self.private = np.frombuffer(mmap.mmap(-1, self.inbox.nbytes, mmap.MAP_PRIVATE), np.uint32)
+        self._outgoing = self.outbox[HEADER_WORDS:].data.cast("B")
+        self._received = self.private.view(np.uint8)[_HEADER_BYTES:]
+        self._poll = select.poll()
+        self._poll.register(doorbell, select.POLLIN)
 
     def send(self, kind: int, data: Any) -> None:
         length = len(data)
-        if length + _WORD.itemsize > len(self._outbox):
+        if length > len(self._outgoing):
             raise WireError(f"has {length} bytes, more than any that this config allows", "message")
-        self._outbox[:length] = data
-        ring = RING.pack(kind, length, _checksum(self.outbox, length))
-        self.doorbell.send(ring, socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
+        self._outgoing[:length] = data
+        if post_message(self.outbox, self.inbox, kind, length):
+            # A full doorbell has rung already, and a closed one shows when the answer is awaited.
+            with suppress(OSError):
+                self.doorbell.send(b"!", socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
 
-    def take(self, ring: bytes) -> tuple[int, bytearray]:
-        """The kind and a private copy of the message that `ring` announces."""
-        if len(ring) != RING.size:
-            raise WireError(f"rang with {len(ring)} bytes, not {RING.size}", "doorbell")
-        kind, length, expected = RING.unpack(ring)
-        if length + _WORD.itemsize > len(self._inbox):
-            raise WireError(f"cannot hold the {length} bytes announced", "shared memory")
-        data = bytearray(self._inbox[: length + -length % _WORD.itemsize])
-        if _checksum(np.frombuffer(data, _WORD), length) != expected:
+    def receive(self, spin_ns: int, timeout_s: float) -> tuple[int, UInt8s]:
+        """The next message's kind, and a copy of it. Raises TimeoutError, or another OSError if the peer has gone."""
+        length, kind = collect_message(self.inbox, self.outbox, self.private, spin_ns)
+        if length == NOTHING_YET:
+            deadline = time.monotonic() + timeout_s
+            while length == NOTHING_YET:
+                if (remaining := deadline - time.monotonic()) <= 0 or not self._poll.poll(1000 * remaining):
+                    raise TimeoutError(f"no answer in {timeout_s:g} s")
+                self.await_ring()
+                length, kind = collect_message(self.inbox, self.outbox, self.private, 0)
+        return kind, self.message(length).copy()
+
+    def await_ring(self) -> None:
+        if not self.doorbell.recv(1):
+            raise ConnectionError("the doorbell has closed")
+
+    def message(self, length: int) -> UInt8s:
+        """What `collect` last copied, until it is called again."""
+        if length == GARBLED:
             raise WireError("does not hold the bytes announced: they are garbled, short or changing", "shared memory")
-        del data[length:]
-        return kind, data
+        return self._received[:length]
 
 
 def create_memfd(num_bytes: int) -> int:
@@ -81,19 +89,3 @@ def beside(path: str, name: str) -> Iterator[str]:
         yield f"/proc/self/fd/{folder}/{name}"
     finally:
         os.close(folder)
-
-
-@kernel
-def checksum(words: Words, length: int) -> int:
-    """Of the first `length` bytes. The weights are odd, so a change to any one word shows."""
-    total, whole = np.uint32(length), length // 4
-    for index in range(whole):
-        total = np.uint32(total + words[index] * np.uint32(2 * index + 1))
-    if length % 4:
-        total = np.uint32(total + (words[whole] & np.uint32((1 << 8 * (length % 4)) - 1)))
-    return int(total)
-
-
-@entry_point
-def _checksum(words: Words, length: int) -> int:
-    return checksum(words, length)

@@ -6,17 +6,20 @@ from slotwise.planner.config import Config
 from slotwise.planner.roster import Roster
 from slotwise.planner.stateless import compile_kernels
 from slotwise.planner.step import Step
+from slotwise.wire.mailbox import HEADER_WORDS, collect_message, post_message
 from slotwise.wire.packed_planner import PackedPlanner
 from slotwise.wire.plain_flat import is_plain_flat
-from slotwise.wire.shared_memory import _checksum
 
 
 def warm_up(only_for: Config | None = None) -> None:
     compile_kernels(only_for)
-    _checksum(np.zeros(1, np.uint32), 0)
+    box = np.zeros(HEADER_WORDS, np.uint32)
+    post_message(box, box, 0, 0)
+    collect_message(box, box, box, 0)
     if only_for is None or is_plain_flat(only_for):
         planner = tiny_planner()
-        planner.plan(Roster(planner.config).resolve(Step()))
+        delta = Roster(planner.config).resolve(Step(["warm-up"], [0], [1], num_prompt_tokens=[1], block_ids=[[[1]]]))
+        tiny_planner().follow(delta, planner.plan_packed(delta))
 
 
 def tiny_planner() -> PackedPlanner:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -44,15 +44,13 @@ class Agreed:
             raise StepError(f"{brief(self.graph_mode)} is not one of {', '.join(GRAPH_MODES)}", "agreed.graph_mode")
 
 
-class BlockChanges(NamedTuple):
-    """What a step does to the block tables."""
-
-    # By index, the requests that bring a whole table, each with its prompt length or ABSENT.
-    arrivals: dict[int, int]
-    # By number of lists, the first request that has that many. All must have one for each KV group.
-    first_with: dict[int, int]
-    counts: Any  # A buffer of int32, [num_reqs, lists]: the new ids in each list.
-    block_ids: Any  # A buffer of int32: those ids, end to end.
+# What a step does to the block tables. A plain tuple, which is several times quicker to make than a named one.
+BlockChanges = tuple[
+    dict[int, int],  # By index, the requests that bring a whole table, each with its prompt length or ABSENT.
+    dict[int, int],  # By number of lists, the first request that has that many. Each needs one for every KV group.
+    Any,  # A buffer of int32, [num_reqs, lists]: how many new ids each list has.
+    Any,  # A buffer of int32: those ids, end to end.
+]
 
 
 class Step:
@@ -61,6 +59,9 @@ class Step:
     An optional column may be left out, or hold None for the requests to which it does not apply.
     An entry of `block_ids` (the whole table) or `new_block_ids` (to append) has one list per KV group.
     """
+
+    # The output, computed and scheduled counts end to end, if the step was made from those.
+    _packed_counts: bytes | None = None
 
     def __init__(
         self,
@@ -88,7 +89,6 @@ class Step:
         self.num_output_tokens = self._optional_counts(num_output_tokens, "num_output_tokens")
         self.num_draft_tokens = self._optional_counts(num_draft_tokens, "num_draft_tokens")
         self.num_rejected_tokens = self._optional_counts(num_rejected_tokens, "num_rejected_tokens")
-        self._has_every_output = self.num_output_tokens is not None and ABSENT not in self.num_output_tokens
         self._changes = self._blocks(block_ids, new_block_ids)
 
     @classmethod
@@ -153,7 +153,7 @@ class Step:
             counts[index] = its_lengths[: counts.shape[1]]
         prompts = self.num_prompt_tokens
         arrivals = {index: ABSENT if prompts is None else int(prompts[index]) for index in replaced}
-        return BlockChanges(arrivals, first_with, counts, int32s(ids, owners.__getitem__))
+        return arrivals, first_with, counts, int32s(ids, owners.__getitem__)
 
 
 def _ids(values: object, field: str) -> tuple[str, ...]:

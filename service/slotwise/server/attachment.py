@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from slotwise.planner.arrays import UInt8s
 from slotwise.planner.config import Config
+from slotwise.planner.delta import Delta
 from slotwise.planner.errors import InputError, StepError
 from slotwise.planner.plan import Plan
 from slotwise.server.live_verifier import VerifierFeed
@@ -14,7 +16,6 @@ from slotwise.server.metrics import Metrics
 from slotwise.v1 import planner_pb2 as pb
 from slotwise.wire.packed import unpack_snapshot, unpack_step
 from slotwise.wire.packed_planner import PackedPlanner
-from slotwise.wire.plain_flat import unpack_plain_plan
 from slotwise.wire.refusals import to_refusal
 
 _PLANS_KEPT = 3
@@ -31,7 +32,7 @@ class Attachment:
         self._pipeline = self.planner.pipeline
         self.warnings = self._pipeline.warnings
         self._last_plans: deque[tuple[int, Plan]] = deque(maxlen=_PLANS_KEPT)
-        self._uncounted: tuple[int, Any, Plan, Any, float] | None = None
+        self._uncounted: tuple[int, Any, Delta, UInt8s, float] | None = None
         # Steps are counted after the reply. These let a reader wait for those that a worker already has.
         self.num_answered = np.zeros(1, np.int64)
         self.num_counted = 0
@@ -41,24 +42,23 @@ class Attachment:
     def next_step(self) -> int:
         return self._pipeline.state.num_steps
 
-    def plan(self, step: Any) -> Any | None:
-        """A buffer with the packed plan, or None if the step is out of turn and the worker must resync."""
+    def plan(self, step: Any) -> UInt8s | None:
+        """The packed plan, or None if the step is out of turn and the worker must resync."""
         self.after_reply()
         started = time.perf_counter()
         state = self._pipeline.state
         number, delta = unpack_step(step, self._config, state.req_ids)
         if number != state.num_steps:
             return None
-        plan, packed = self.planner.plan_and_pack(delta)
+        packed = self.planner.plan_packed(delta)
         self.num_answered[0] += 1
-        self._uncounted = number, step, plan, packed, time.perf_counter() - started
+        self._uncounted = number, step, delta, packed, time.perf_counter() - started
         return packed
 
     def adopt(self, step: Any, plan_bytes: int, seconds: float) -> None:
         """Catch up on a step that compiled code has planned and answered."""
         number, delta = unpack_step(step, self._config, self._pipeline.state.req_ids)
-        packed = self.planner.adopt(delta, plan_bytes)
-        self._uncounted = number, step, unpack_plain_plan(packed, self._config, number, delta, None), packed, seconds
+        self._uncounted = number, step, delta, self.planner.adopt(delta, plan_bytes), seconds
 
     def restore(self, snapshot: Any) -> None:
         self._pipeline.restore(unpack_snapshot(snapshot, self._config))
@@ -70,15 +70,16 @@ class Attachment:
         """Work that the worker need not wait for."""
         if self._uncounted is None:
             return
-        (number, step, plan, packed, seconds), self._uncounted = self._uncounted, None
+        (number, step, delta, packed, seconds), self._uncounted = self._uncounted, None
+        plan = self.planner.read(delta, number, packed)
         self._metrics.add_plan(self._config, number, plan, seconds)
         self._last_plans.append((number, plan))
         if self._feed:
             self._feed.offer(bytes(step), bytes(packed), self._pipeline.state)
         self.num_counted += 1
 
-    def respond(self, is_step: bool, data: Any) -> Any:
-        """To a step or a snapshot: a buffer with the plan, or else an AttachResponse. A WireError is raised."""
+    def respond(self, is_step: bool, data: Any) -> UInt8s | pb.AttachResponse:
+        """To a step or a snapshot: the packed plan, or another answer. A WireError is raised."""
         try:
             if not is_step:
                 self.restore(data)

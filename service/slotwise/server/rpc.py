@@ -132,7 +132,7 @@ class _Servicer(planner_pb2_grpc.PlannerServiceServicer):
             answer = attachment.respond(kind == "step", getattr(request, kind))
         except WireError as error:
             return attachment.refuse(error)
-        return answer if isinstance(answer, pb.AttachResponse) else pb.AttachResponse(plan=bytes(answer))
+        return answer if isinstance(answer, pb.AttachResponse) else pb.AttachResponse(plan=answer.tobytes())
 
     def _refuse(self, error: InputError) -> pb.AttachResponse:
         self._service.metrics.add_refusal()

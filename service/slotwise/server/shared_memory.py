@@ -8,14 +8,17 @@ import socket
 import struct
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
 
+from slotwise.planner.arrays import UInt8s
 from slotwise.planner.errors import WireError
 from slotwise.server.attachment import Attachment
 from slotwise.v1 import planner_pb2 as pb
-from slotwise.wire.doorbell import answer_ring, await_ring
-from slotwise.wire.shared_memory import IS_SUPPORTED, PLAN, RESPONSE, RING, SNAPSHOT, STEP, Link, beside, create_memfd
+from slotwise.wire.doorbell import answer_message, await_message
+from slotwise.wire.mailbox import HEADER_WORDS, KIND, NOTHING_YET, PLAN, RESPONSE, SNAPSHOT, STEP
+from slotwise.wire.shared_memory import IS_SUPPORTED, Link, beside, create_memfd
 from slotwise.wire.sizes import max_plan_bytes, max_request_bytes
 from slotwise.wire.warm_up import tiny_planner
 
@@ -24,8 +27,6 @@ logger = logging.getLogger(__name__)
 _HANDSHAKE_S = 10
 # A worker whose last step came within this is waited for this long without sleeping. One with a device to run never is.
 _SPIN_NS = 400_000
-# A larger step takes the way through Python.
-_PRIVATE_WORDS = 2**18
 
 
 class Offer:
@@ -51,15 +52,14 @@ class Offer:
         try:
             link = self._accept()
             if link:
-                answer_rings(link, self._attachment)
+                answer_messages(link, self._attachment)
         except OSError as error:
-            logger.info("worker %d: the doorbell has closed: %s", self._attachment.worker_id, error)
+            logger.debug("worker %d: %s", self._attachment.worker_id, error)
         except WireError as error:
             logger.warning("worker %d is cut off: %s", self._attachment.worker_id, error)
             refusal = self._attachment.refuse(error)
             if link:
-                with suppress(OSError):
-                    link.send(RESPONSE, refusal.SerializeToString())
+                link.send(RESPONSE, refusal.SerializeToString())
             return refusal
         return None
 
@@ -108,9 +108,9 @@ def remove_stale_offers(grpc_path: str) -> None:
 
 
 def compile_doorbell() -> None:
-    ring, clock, counter = np.zeros(4, np.uint32), np.zeros(2, np.int64), np.zeros(1, np.int64)
-    await_ring(-1, 0, ring, clock)
-    answer_ring(-1, 0, ring, clock, ring, ring, ring, 0, tiny_planner().fields, counter)
+    box = np.zeros(HEADER_WORDS, np.uint32)
+    await_message(-1, box, box, box, 0)
+    answer_message(-1, box, box, box, 0, 0, tiny_planner().fields, np.zeros(1, np.int64))
 
 
 def _prefix(grpc_path: str) -> str:
@@ -118,34 +118,32 @@ def _prefix(grpc_path: str) -> str:
     return f".shm-{hashlib.sha256(os.fsencode(Path(grpc_path).name)).hexdigest()[:8]}-"
 
 
-def answer_rings(link: Link, attachment: Attachment) -> None:
-    planner, doorbell = attachment.planner, link.doorbell.fileno()
-    # One word more than a ring: a longer one shows, and an answered step leaves its length there.
-    ring, clock, private = np.zeros(4, np.uint32), np.zeros(2, np.int64), np.empty(_PRIVATE_WORDS, np.uint32)
-    private_bytes, waited_ns = private.data.cast("B"), _SPIN_NS
+def answer_messages(link: Link, attachment: Attachment) -> NoReturn:
+    """Ends with an OSError when the doorbell closes, or with a WireError."""
+    planner, ends, waited_ns = (
+        attachment.planner,
+        (link.doorbell.fileno(), link.inbox, link.outbox, link.private),
+        _SPIN_NS,
+    )
     while True:
-        waiting = doorbell, _SPIN_NS if waited_ns < _SPIN_NS else 0, ring, clock
+        spin_ns = _SPIN_NS if waited_ns < _SPIN_NS else 0
         if planner.is_plain:
-            buffers = link.inbox, link.outbox, private
-            received, waited_ns, plan_bytes, planned_ns = answer_ring(
-                *waiting, *buffers, attachment.next_step, planner.fields, attachment.num_answered
+            length, waited_ns, plan_bytes, planned_ns = answer_message(
+                *ends, spin_ns, attachment.next_step, planner.fields, attachment.num_answered
             )
         else:
-            (received, waited_ns), plan_bytes = await_ring(*waiting), 0
+            (length, waited_ns), plan_bytes = await_message(*ends, spin_ns), 0
 
         if plan_bytes:
-            attachment.adopt(private_bytes[: ring.item(3)], plan_bytes, planned_ns / 1e9)
-            if received != RING.size:  # Here, what send returned.
-                return
-        # Compiled code cannot tell a signal from an error. Python can.
-        elif rung := ring.tobytes()[:received] if received >= 0 else link.doorbell.recv(ring.nbytes):
-            _respond(link, attachment, *link.take(rung))
+            attachment.adopt(link.message(length), plan_bytes, planned_ns / 1e9)
+        elif length == NOTHING_YET:
+            link.await_ring()  # Compiled code cannot tell a signal from the end. Python can.
         else:
-            return
+            _respond(link, attachment, link.private.item(KIND), link.message(length))
         attachment.after_reply()
 
 
-def _respond(link: Link, attachment: Attachment, kind: int, data: bytearray) -> None:
+def _respond(link: Link, attachment: Attachment, kind: int, data: UInt8s) -> None:
     if kind not in (STEP, SNAPSHOT):
         raise WireError("must be a step or a snapshot", "message")
     answer = attachment.respond(kind == STEP, data)

@@ -17,7 +17,8 @@ from slotwise.planner.config import Config
 from slotwise.planner.errors import ConfigError, WireError
 from slotwise.planner.sharded_batch import ASCEND_ARRAYS, ShardedBatch, ascend_shapes
 from slotwise.planner.stages.flat import FlatArrays
-from slotwise.wire.plain_flat import PackedBatch, Sizes, is_plain_flat, load_batch
+from slotwise.wire.lazy_plan import LazyBatch
+from slotwise.wire.plain_flat import Sizes, is_plain_flat, load_batch
 
 __all__ = ["AscendTensors", "BatchTensors", "PaddedTensors", "ShardedTensors", "TorchBuffers"]
 
@@ -130,14 +131,14 @@ class _FlatBuffers:
             if tables.config.to_dict() != self._config.to_dict():
                 raise ConfigError(_OTHER_CONFIG, "config")
             self._config = tables.config
-        state, packed = tables.current(), batch._packed if isinstance(batch, PackedBatch) else None
+        state, packed = tables.current(), batch._packed if isinstance(batch, LazyBatch) else None
         if packed is None:
             tensors = self._copy(batch)
         elif load_batch(*packed, self._arrays, self._lengths):
             tensors = self._views.get(packed[2]) or self._remember_views(packed[2])
         else:
             raise WireError("is larger than the config allows", "plan")
-        idx_mapping = self._arrays[0][: len(batch.step_indices)]
+        idx_mapping = self._arrays[0][: batch.num_reqs]
         for dense in self._dense:
             dense.fill(state, batch, idx_mapping)
         return tensors

@@ -61,6 +61,7 @@ class Planner:
         self._local = PackedPlanner(config)
         self._sidecar = None if target == EMBEDDED else Sidecar(target, self._local, transport, timeout_s, fallback)
         self._pending: PendingPlan | None = None
+        self._uncommitted: tuple[Step, Delta] | None = None
         self._closed = False
         self.warnings = self._local.pipeline.warnings
         for warning in self.warnings:
@@ -79,7 +80,9 @@ class Planner:
     def plan(self, step: Step) -> Plan:
         """Plan the next step. A step that raises changes nothing."""
         delta = self._resolve(step)
-        return self._finish(step, delta, self._sidecar is not None and self._sidecar.send(delta, False))
+        plan = self._finish(delta, self._sidecar is not None and self._sidecar.send(delta, False))
+        self._roster.commit(step, delta)
+        return plan
 
     def submit(self, step: Step) -> "PendingPlan":
         """Start on the next step, and return at once. The last plan stays usable until `result` is called."""
@@ -94,6 +97,7 @@ class Planner:
 
     def fixed_row(self, req_id: str) -> int:
         """The row that a request holds from its first plan until it finishes."""
+        self._catch_up()
         return self._roster.row(req_id)
 
     def close(self) -> None:
@@ -107,19 +111,23 @@ class Planner:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def _finish(self, step: Step, delta: Delta, is_sent: bool) -> Plan:
+    def _finish(self, delta: Delta, is_sent: bool) -> Plan:
         self._pending = None
         if self._closed:
             raise UnavailableError("this planner is closed")
         plan = self._sidecar.receive(delta) if is_sent and self._sidecar else None
-        if plan is None:
-            plan = self._local.plan(delta)
-        self._roster.commit(step, delta)
-        return plan
+        return self._local.plan(delta) if plan is None else plan
+
+    def _catch_up(self) -> None:
+        """The roster takes in a submitted step only now, since the device waits for `result` and not for this."""
+        if self._uncommitted:
+            self._roster.commit(*self._uncommitted)
+            self._uncommitted = None
 
     def _resolve(self, step: Step) -> Delta:
         if self._pending is not None:
             self._pending.result()
+        self._catch_up()
         if self._closed:
             raise UnavailableError("this planner is closed")
         if not isinstance(step, Step):
@@ -139,7 +147,8 @@ class PendingPlan:
         if self._work is not None:
             (planner, step, delta, is_sent), self._work = self._work, None
             try:
-                self._outcome = planner._finish(step, delta, is_sent)
+                self._outcome = planner._finish(delta, is_sent)
+                planner._uncommitted = step, delta
             except Exception as error:
                 self._outcome = error
         if isinstance(self._outcome, Exception):

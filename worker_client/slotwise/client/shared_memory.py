@@ -1,22 +1,21 @@
 """Steps through shared memory. The gRPC stream that it was offered on only keeps the attachment open."""
 
 import os
-import select
 import socket
-import time
 import weakref
-from contextlib import suppress
 
 from google.protobuf.message import DecodeError
 
 from slotwise.client.stream import Stream
+from slotwise.planner.arrays import UInt8s
 from slotwise.planner.errors import UnavailableError, WireError
 from slotwise.v1 import planner_pb2 as pb
+from slotwise.wire.mailbox import PLAN, SNAPSHOT, STEP
 from slotwise.wire.refusals import unless_refused
-from slotwise.wire.shared_memory import PLAN, RING, SNAPSHOT, STEP, Link, beside
+from slotwise.wire.shared_memory import Link, beside
 
-# Waking from sleep takes longer than most plans do, and the worker has nothing else to do.
-_SPIN_S = 500e-6
+# Longer than most plans take. The worker has nothing else to do.
+_SPIN_NS = 500_000
 
 
 class SharedMemory:
@@ -43,42 +42,29 @@ class SharedMemory:
             self.close()
             raise
         doorbell.settimeout(None)
-        self._poll = select.poll()
-        self._poll.register(doorbell, select.POLLIN)
 
     def send_step(self, step: bytes, ahead: bool) -> None:
-        self._send(STEP, step)
+        self._link.send(STEP, step)
 
     def send_snapshot(self, snapshot: bytes) -> None:
-        self._send(SNAPSHOT, snapshot)
+        self._link.send(SNAPSHOT, snapshot)
 
-    def receive(self) -> bytearray | None:
-        poll, spin_until = self._poll.poll, time.perf_counter() + _SPIN_S
-        while not poll(0):
-            if time.perf_counter() > spin_until and not poll(self._timeout_s * 1000):
-                raise self._lost(f"no answer in {self._timeout_s:g} s")
-            os.sched_yield()  # The sidecar may be waiting for this very core.
+    def receive(self) -> UInt8s | None:
         try:
-            ring = self._doorbell.recv(RING.size, socket.MSG_DONTWAIT)
-        except OSError:
-            ring = b""
-        if not ring:
-            raise self._lost("the doorbell has closed")
-        kind, data = self._link.take(ring)
-        if kind == PLAN:
-            return data
-        try:
-            unless_refused(pb.AttachResponse.FromString(bytes(data)))
-        except DecodeError:
-            raise WireError("is garbled", "response") from None
-        return None
+            kind, data = self._link.receive(_SPIN_NS, self._timeout_s)
+        except OSError as error:
+            cause = str(error)  # Raising here would keep its traceback, and so the gRPC call, alive.
+        else:
+            return data if kind == PLAN else _no_plan(data)
+        raise UnavailableError(f"sidecar at {self._target}: {cause}")
 
-    def _send(self, kind: int, data: bytes) -> None:
-        with suppress(OSError):  # The doorbell has closed, which `receive` will say.
-            self._link.send(kind, data)
 
-    def _lost(self, cause: object) -> UnavailableError:
-        return UnavailableError(f"sidecar at {self._target}: {cause}")
+def _no_plan(response: UInt8s) -> UInt8s | None:
+    try:
+        unless_refused(pb.AttachResponse.FromString(response.tobytes()))
+    except DecodeError:
+        raise WireError("is garbled", "response") from None
+    return None
 
 
 def _close(doorbell: socket.socket, stream: Stream) -> None:

@@ -6,6 +6,7 @@ import time
 
 from slotwise.client.shared_memory import SharedMemory
 from slotwise.client.stream import Stream
+from slotwise.planner.arrays import UInt8s
 from slotwise.planner.delta import Delta
 from slotwise.planner.errors import InputError, StepError, UnavailableError, WireError
 from slotwise.planner.plan import Plan
@@ -70,7 +71,8 @@ class Sidecar:
         if stream is None or step is None:
             return None
         try:
-            plan = self._mirror.follow(delta, stream.receive() or self._resync(stream, step))
+            data = stream.receive()
+            plan = self._mirror.follow(delta, self._resync(stream, step) if data is None else data)
         except StepError:
             self._in_flight = None
             raise
@@ -84,11 +86,13 @@ class Sidecar:
         self._closed = True
         self._drop()
 
-    def _resync(self, stream: Stream | SharedMemory, step: bytes) -> bytearray:
+    def _resync(self, stream: Stream | SharedMemory, step: bytes) -> UInt8s:
         stream.send_snapshot(pack_snapshot(self._mirror.pipeline.state.snapshot()))
         stream.receive()
         stream.send_step(step, False)
-        return stream.receive() or bytearray()
+        if (data := stream.receive()) is None:
+            raise WireError("is out of turn even after a resync", "step")
+        return data
 
     def _attach(self, wait_for_ready: bool) -> Stream | SharedMemory:
         target, path = self._target, socket_path(self._target)

@@ -8,7 +8,9 @@ import weakref
 from typing import Any
 
 import grpc
+import numpy as np
 
+from slotwise.planner.arrays import UINT8, UInt8s
 from slotwise.planner.config import Config
 from slotwise.planner.errors import UnavailableError
 from slotwise.v1 import planner_pb2 as pb
@@ -59,7 +61,7 @@ class Stream:
         self._call.outbox.put(pb.AttachRequest(snapshot=snapshot))
         self._is_prefetching = False
 
-    def receive(self) -> bytearray | None:
+    def receive(self) -> UInt8s | None:
         """The plan, or None for an answer without one. A refusal is raised as its typed error."""
         answer = self._call.prefetched.get() if self._is_prefetching else _plan_in(self._call.receive())
         if isinstance(answer, Exception):
@@ -67,8 +69,9 @@ class Stream:
         return answer
 
 
-def _plan_in(response: pb.AttachResponse) -> bytearray | None:
-    return bytearray(response.plan or unless_refused(response).plan) or None
+def _plan_in(response: pb.AttachResponse) -> UInt8s | None:
+    plan = response.plan or unless_refused(response).plan
+    return np.frombuffer(bytearray(plan), UINT8) if plan else None
 
 
 class _Call:
@@ -85,7 +88,7 @@ class _Call:
         self._timed_out = False
         self._closed = threading.Event()
         self.outbox: queue.SimpleQueue[pb.AttachRequest | None] = queue.SimpleQueue()
-        self.prefetched: queue.SimpleQueue[bytearray | Exception | None] = queue.SimpleQueue()
+        self.prefetched: queue.SimpleQueue[UInt8s | Exception | None] = queue.SimpleQueue()
         self._wanted: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._prefetcher: threading.Thread | None = None
         self._channel = grpc.insecure_channel(target, _CHANNEL_OPTIONS)

@@ -13,7 +13,18 @@ from slotwise.planner.errors import StepError
 from slotwise.planner.step import BlockChanges, Step
 
 _ZERO = array("i", [0])
-_NO_CHANGES = BlockChanges({}, {}, _ZERO[:0], _ZERO[:0])
+_NO_CHANGES: BlockChanges = {}, {}, b"", b""
+
+
+def _column(index: int) -> Any:
+    return property(lambda step: np.frombuffer(step._packed_counts, INT32).reshape(3, len(step.req_ids))[index])
+
+
+class _SchedulerStep(Step):
+    """Its counts stay packed, as the planner wants them."""
+
+    num_output_tokens, num_computed_tokens, num_scheduled_tokens = _column(0), _column(1), _column(2)
+    num_prompt_tokens = num_draft_tokens = num_rejected_tokens = agreed = None
 
 
 def to_step(scheduler_output: Any, num_rejected_tokens: Mapping[str, int] | None = None) -> Step:
@@ -42,32 +53,28 @@ def to_step(scheduler_output: Any, num_rejected_tokens: Mapping[str, int] | None
         order = _order(listed, ids)
         tables, computed, outputs = ([column[index] for index in order] for column in (tables, computed, outputs))
         arrivals = {row: arrivals[index] for row, index in enumerate(order) if index in arrivals}
-    drafts = rejected = None
-    if by_id := scheduler_output.scheduled_spec_decode_tokens:
-        drafts = [*map(len, map(by_id.get, listed, repeat(())))]
-    if num_rejected_tokens is not None:
-        rejected = [*map(num_rejected_tokens.get, listed, repeat(ABSENT))]
 
-    step, num_reqs = object.__new__(Step), len(listed)
+    step = object.__new__(_SchedulerStep)
+    step.req_ids, step.finished = listed, tuple(scheduler_output.finished_req_ids)
     try:
-        counts = np.frombuffer(struct.pack(f"{3 * num_reqs}i", *computed, *scheduled.values(), *outputs), INT32)
-        step.num_draft_tokens = None if drafts is None else _int32s(drafts)
-        step.num_rejected_tokens = None if rejected is None else _int32s(rejected)
+        step._packed_counts = struct.pack(f"{3 * len(listed)}i", *outputs, *computed, *scheduled.values())
         step._changes = _changes(arrivals, tables)
+        if drafts := scheduler_output.scheduled_spec_decode_tokens:
+            step.num_draft_tokens = _int32s([*map(len, map(drafts.get, listed, repeat(())))])
+        if num_rejected_tokens is not None:
+            step.num_rejected_tokens = _int32s([*map(num_rejected_tokens.get, listed, repeat(ABSENT))])
     except (struct.error, OverflowError, TypeError) as error:
         # The checked constructor can name the request and field.
+        rejected = [*map((num_rejected_tokens or {}).get, listed)]
         Step(
             listed,
             computed,
             scheduled.values(),
             num_output_tokens=outputs,
+            num_rejected_tokens=rejected,
             new_block_ids=tables,
-            num_rejected_tokens=num_rejected_tokens and [*map(num_rejected_tokens.get, listed)],
         )
         raise StepError(f"cannot be read: {error}", "scheduler_output") from None
-    step.req_ids, step.finished, step.agreed = listed, tuple(scheduler_output.finished_req_ids), None
-    step.num_computed_tokens, step.num_scheduled_tokens = counts[:num_reqs], counts[num_reqs : 2 * num_reqs]
-    step.num_output_tokens, step._has_every_output, step.num_prompt_tokens = counts[2 * num_reqs :], True, None
     return step
 
 
@@ -86,20 +93,23 @@ def _order(listed: list[str], ids: list[str]) -> list[int]:
 def _changes(arrivals: dict[int, int], tables: Sequence[Any]) -> BlockChanges:
     """Python's loop runs only over the requests that get blocks."""
     changed = [*compress(count(), tables)]
-    if not changed and not arrivals:
-        return _NO_CHANGES
-    num_groups = len(tables[changed[0]]) if changed else 0
-    counts, block_ids, first_with = _ZERO * (len(tables) * num_groups), [], {}
-    for index in reversed([index for index in arrivals if not tables[index]]):
-        first_with[0] = index
+    first_with: dict[int, int] = {}
+    for index in arrivals:
+        if not tables[index]:
+            first_with.setdefault(0, index)
+    if not changed:
+        return (arrivals, first_with, b"", b"") if arrivals else _NO_CHANGES
+    num_groups, block_ids = len(tables[changed[0]]), []
+    counts, first_with[num_groups] = _ZERO * (len(tables) * num_groups), changed[0]
     for index in changed:
-        groups, at = tables[index], index * num_groups
+        groups = tables[index]
         if len(groups) != num_groups:
             first_with.setdefault(len(groups), index)
-            continue
-        for group in groups:
-            counts[at], at = len(group), at + 1
-            block_ids += group
-    if changed:
-        first_with[num_groups] = changed[0]
-    return BlockChanges(arrivals, first_with, counts, array("i", block_ids))
+        elif num_groups == 1:
+            counts[index] = len(groups[0])
+            block_ids += groups[0]
+        else:
+            for at, group in enumerate(groups, index * num_groups):
+                counts[at] = len(group)
+                block_ids += group
+    return arrivals, first_with, counts, array("i", block_ids)
