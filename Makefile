@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Stubs from this release load under every protobuf that the package allows. It pins protobuf, so it lives apart.
 STUBS_VENV := .venv-stubs
+VLLM_VENV ?= .venv-vllm
 PROTOC := $(STUBS_VENV)/bin/python -m grpc_tools.protoc -I proto slotwise/v1/planner.proto
 
 .PHONY: demo install test bench lint stubs check-stubs
@@ -13,10 +14,12 @@ demo: install
 install: $(VENV)/.installed
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2
 
-bench: install
-	$(BIN)/python -m tests.benchmarks.planner
+bench: $(VLLM_VENV)/.installed
+	$(VLLM_VENV)/bin/python -m tests.benchmarks.beside_vllm --plot docs/performance.png
+	$(VLLM_VENV)/bin/python -m tests.benchmarks.planner
+	$(VLLM_VENV)/bin/python -m tests.benchmarks.fleet
 
 lint: $(VENV)/.lint-installed check-stubs
 	$(BIN)/ruff check .
@@ -45,4 +48,8 @@ $(VENV)/.lint-installed: $(VENV)/.installed
 $(STUBS_VENV)/.installed:
 	$(PYTHON) -m venv $(STUBS_VENV)
 	$(STUBS_VENV)/bin/pip install --quiet grpcio-tools==1.63.0 'setuptools<80'
+	touch $@
+
+$(VLLM_VENV)/.installed: tests/benchmarks/peer/install.sh
+	PYTHON=$(PYTHON) $< $(VLLM_VENV)
 	touch $@

@@ -7,6 +7,7 @@ from pathlib import Path
 from slotwise.analysis.local_sidecar import local_sidecar
 from slotwise.client import Step
 from slotwise.client.buffers import TorchBuffers
+from slotwise.client.stream import Stream
 from slotwise.vllm import to_step
 from slotwise.wire.packed import pack_step
 from tests.benchmarks.echo import echo_stream
@@ -38,6 +39,13 @@ def wait_at_result(planner, buffers):
     return run
 
 
+def exchange(stack, target, config):
+    """The sidecar and the hop, without the worker's own work."""
+    stream = Stream(target, config, 60, wait_for_ready=True)
+    stack.callback(stream.close)
+    return timed(lambda step: (stream.send_step(step, False), stream.receive()))
+
+
 def measure(name, rounds, target, echo):
     """p50 and p99 by contender: back to back, and with idle time between steps."""
     path, (config, recorded) = stream_path(name), load_stream(name)
@@ -63,6 +71,7 @@ def measure(name, rounds, target, echo):
         paths += [(f"Wait at result, {each}", each, wait_at_result) for each in ("shm", "grpc") if with_submit]
         for (label, transport, kind), own in zip(paths, buffers, strict=False):
             made[label] = kind(planner_for(stack, transport, target, config), own), scheduler_outputs(path, False)
+        made["grpc, packed bytes only"] = exchange(stack, target, config), packed
         made[ECHO] = timed(echo), packed
         if name == "wide":
             planner = planner_for(stack, "shm", target, padded_config)

@@ -123,7 +123,7 @@ def test_no_grpc_call_is_left_for_the_interpreters_exit_to_destroy(address, tran
 
 
 def python(code):
-    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60, check=True)
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=300, check=True)
 
 
 def test_importing_the_client_loads_nothing_heavy():

@@ -91,9 +91,8 @@ def fuzz(seed, outcomes):
                 served.ask(SNAPSHOT, packed_snapshot)
                 if rng.random() < 0.25:
                     served.ask(SNAPSHOT, garble(rng, packed_snapshot))
-                outcomes[
-                    "planned" if served.ask(STEP, garble(rng, data) if rng.random() < 0.9 else data) else "refused"
-                ] += 1
+                answer = served.ask(STEP, garble(rng, data) if rng.random() < 0.9 else data)
+                outcomes["refused" if answer is None else "planned"] += 1
             served.ask(SNAPSHOT, packed_snapshot)
             answer = served.ask(STEP, data)
             for _ in range(3):

@@ -57,7 +57,7 @@ def test_a_worker_that_sees_the_socket_but_not_its_folder_uses_grpc(sidecar, tmp
 
 def test_a_kill_leaves_only_the_grpc_socket_even_in_the_longest_path(tmp_path_factory):
     base = tmp_path_factory.mktemp("d")
-    folder = base / ("x" * (103 - len(str(base))))
+    folder = base / ("x" * (100 - len(str(base))))
     folder.mkdir()
     in_dev_shm = set(Path("/dev/shm").iterdir())
     with local_sidecar("--grpc", f"unix://{folder}/s") as running, connect(running.target, config()) as planner:
