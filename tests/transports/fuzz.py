@@ -61,7 +61,7 @@ class Served:
     def ask(self, kind, data):
         """The plan, or None. A worker that is cut off is served again, on the state that it left."""
         self.link.send(kind, data)
-        kind, answer = self.link.receive(0, 300)
+        kind, answer = self.link.receive(0, 300, np.empty(512, np.uint8))
         return answer if kind == PLAN else None
 
     def close(self):

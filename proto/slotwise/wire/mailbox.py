@@ -13,6 +13,7 @@ from numba import types
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
+from slotwise.planner.arrays import UInt8s
 from slotwise.planner.kernel import entry_point, kernel
 
 Words = NDArray[np.uint32]
@@ -45,7 +46,7 @@ def collect(inbox: Words, outbox: Words, private: Words, spin_ns: int) -> int:
 
     After NOTHING_YET the peer will ring. Waking from sleep takes longer than planning does, hence the spin.
     """
-    started = now(private)
+    started = now(private) if inbox[SEQUENCE] == private[SEQUENCE] else 0
     while inbox[SEQUENCE] == private[SEQUENCE]:
         if now(private) - started >= spin_ns:
             outbox[IS_ASLEEP] = 1
@@ -71,9 +72,12 @@ def post_message(outbox: Words, inbox: Words, kind: int, length: int) -> bool:
 
 
 @entry_point
-def collect_message(inbox: Words, outbox: Words, private: Words, spin_ns: int) -> tuple[int, int]:
-    """Its length and kind."""
-    return collect(inbox, outbox, private, spin_ns), private[KIND]
+def collect_message(inbox: Words, outbox: Words, private: Words, spin_ns: int, keep: UInt8s) -> tuple[int, int]:
+    """Its length and kind. It is also copied to `keep`, if it fits."""
+    length = collect(inbox, outbox, private, spin_ns)
+    if 0 < length <= len(keep):
+        copy_words(private[HEADER_WORDS:], keep.view(np.uint32), (length + 3) // 4)
+    return length, private[KIND]
 
 
 @kernel

@@ -46,17 +46,20 @@ class Link:
             with suppress(OSError):
                 self.doorbell.send(b"!", socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
 
-    def receive(self, spin_ns: int, timeout_s: float) -> tuple[int, UInt8s]:
-        """The next message's kind, and a copy of it. Raises TimeoutError, or another OSError if the peer has gone."""
-        length, kind = collect_message(self.inbox, self.outbox, self.private, spin_ns)
+    def receive(self, spin_ns: int, timeout_s: float, keep: UInt8s) -> tuple[int, UInt8s]:
+        """The next message's kind, and a copy of it: in `keep`, a whole number of words, if it fits there.
+
+        Raises TimeoutError, or another OSError if the peer has gone.
+        """
+        length, kind = collect_message(self.inbox, self.outbox, self.private, spin_ns, keep)
         if length == NOTHING_YET:
             deadline = time.monotonic() + timeout_s
             while length == NOTHING_YET:
                 if (remaining := deadline - time.monotonic()) <= 0 or not self._poll.poll(1000 * remaining):
                     raise TimeoutError(f"no answer in {timeout_s:g} s")
                 self.await_ring()
-                length, kind = collect_message(self.inbox, self.outbox, self.private, 0)
-        return kind, self.message(length).copy()
+                length, kind = collect_message(self.inbox, self.outbox, self.private, 0, keep)
+        return kind, keep[:length] if 0 <= length <= len(keep) else self.message(length).copy()
 
     def await_ring(self) -> None:
         if not self.doorbell.recv(1):

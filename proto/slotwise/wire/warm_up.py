@@ -15,7 +15,7 @@ def warm_up(only_for: Config | None = None) -> None:
     compile_kernels(only_for)
     box = np.zeros(HEADER_WORDS, np.uint32)
     post_message(box, box, 0, 0)
-    collect_message(box, box, box, 0)
+    collect_message(box, box, box, 0, box.view(np.uint8))
     if only_for is None or is_plain_flat(only_for):
         planner = tiny_planner()
         delta = Roster(planner.config).resolve(Step(["warm-up"], [0], [1], num_prompt_tokens=[1], block_ids=[[[1]]]))

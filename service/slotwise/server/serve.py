@@ -8,12 +8,11 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from slotwise.server.http import HttpServer
+from slotwise.server.kernels import load_kernels
 from slotwise.server.live_verifier import LiveVerifier
 from slotwise.server.logs import configure_logging
 from slotwise.server.rpc import RpcServer
 from slotwise.server.service import Service
-from slotwise.server.shared_memory import compile_doorbell
-from slotwise.wire.warm_up import warm_up
 
 logger = logging.getLogger(__name__)
 
@@ -32,8 +31,7 @@ def serve(grpc_address: str, http_address: str, verify: bool, max_workers: int) 
                 part.start()
                 running.callback(part.stop)
         logger.info("loading kernels; the first start compiles them")
-        warm_up()
-        compile_doorbell()
+        load_kernels()
         _on_stop_signal(signals.put)
         rpc.start()
         running.callback(rpc.stop)

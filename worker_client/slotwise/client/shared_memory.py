@@ -4,10 +4,11 @@ import os
 import socket
 import weakref
 
+import numpy as np
 from google.protobuf.message import DecodeError
 
 from slotwise.client.stream import Stream
-from slotwise.planner.arrays import UInt8s
+from slotwise.planner.arrays import UINT8, UInt8s
 from slotwise.planner.errors import UnavailableError, WireError
 from slotwise.v1 import planner_pb2 as pb
 from slotwise.wire.mailbox import PLAN, SNAPSHOT, STEP
@@ -24,6 +25,7 @@ class SharedMemory:
     def __init__(self, target: str, grpc_path: str, stream: Stream, offer: pb.SharedMemory, timeout_s: float) -> None:
         self._target = target
         self._timeout_s = timeout_s
+        self._room = np.empty(0, UINT8)
         self._doorbell = doorbell = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self.close = weakref.finalize(self, _close, doorbell, stream)
         try:
@@ -45,13 +47,15 @@ class SharedMemory:
 
     def send_step(self, step: bytes, ahead: bool) -> None:
         self._link.send(STEP, step)
+        # Made while the sidecar plans. A plan of decodes is about twice its step's size.
+        self._room = np.empty(4 * len(step), UINT8)
 
     def send_snapshot(self, snapshot: bytes) -> None:
         self._link.send(SNAPSHOT, snapshot)
 
     def receive(self) -> UInt8s | None:
         try:
-            kind, data = self._link.receive(_SPIN_NS, self._timeout_s)
+            kind, data = self._link.receive(_SPIN_NS, self._timeout_s, self._room)
         except OSError as error:
             cause = str(error)  # Raising here would keep its traceback, and so the gRPC call, alive.
         else:
