@@ -36,6 +36,7 @@ def output(*command):
     [
         ("README.md", "connect("),
         ("docs/client.md", "agree("),
+        ("docs/client.md", "submit("),
         ("docs/ascend.md", "connect("),
         ("docs/padded.md", "connect("),
         ("docs/buckets.md", "read_gaudi_env("),

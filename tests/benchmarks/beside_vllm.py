@@ -1,6 +1,7 @@
 """Each transport beside the host code of vLLM's two runners. docs/performance.md has the method."""
 
 import argparse
+import logging
 import time
 from pathlib import Path
 
@@ -138,6 +139,7 @@ def main():
     parser.add_argument("streams", nargs="*", default=["chat", "wide"], help="any of chat, wide and preempt")
     parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--plot", type=Path, help="write a chart here")
+    logging.getLogger("slotwise").setLevel(logging.ERROR)  # The made-up config has warnings.
     options, results = parser.parse_args(), {}
     with local_sidecar() as sidecar, echo_stream() as echo:
         for name in options.streams:

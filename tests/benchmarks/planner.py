@@ -1,6 +1,7 @@
 """The planner's parts beside a bare gRPC echo, and how its time grows. docs/performance.md has the method."""
 
 import argparse
+import logging
 
 import numpy as np
 
@@ -23,7 +24,7 @@ def deltas_of(config, steps):
     roster = Roster(config)
     for each in steps:
         delta = roster.resolve(each)
-        roster.commit(each, delta)
+        roster.commit(delta)
         yield delta
 
 
@@ -48,6 +49,11 @@ def beside_echo(name, rounds, echo):
     )
 
 
+def with_arrays(planner):
+    """A plain flat batch makes all its views when one is first read. The other kinds have made theirs by then."""
+    return timed(lambda step: [batch.slot_mapping for batch in planner.plan(step).batches])
+
+
 def compare(title, loads, rounds, target):
     """Each load's p50 beside the first one's: of `plan` on a ready Step, and with torch of the whole path too."""
     steps = {name: [Step.from_dict(fields) for fields in load] for name, (_, load) in loads.items()}
@@ -60,6 +66,8 @@ def compare(title, loads, rounds, target):
             for transport in TRANSPORTS:
                 planner = planner_for(stack, transport, target, config)
                 made[name, f"plan(), {transport}"] = timed(planner.plan), steps[name]
+            planner = planner_for(stack, "embedded", target, config)
+            made[name, "and its arrays, embedded"] = with_arrays(planner), steps[name]
             if buffers:
                 planner = planner_for(stack, "shm", target, config)
                 made[name, "whole path, shm"] = whole_path(planner, buffers[name]), outputs[name]
@@ -81,6 +89,7 @@ def main():
     parser.add_argument("streams", nargs="*", default=["wide", "chat"], help=f"any of {', '.join(STREAMS)}")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
+    logging.disable(logging.WARNING)  # Of the made-up configs.
     warm_up()
     with local_sidecar() as sidecar, echo_stream() as echo:
         for name in options.streams:

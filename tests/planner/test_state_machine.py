@@ -128,7 +128,7 @@ class Worker(RuleBasedStateMachine):
         delta, number = self.roster.resolve(step), self.sidecar.state.num_steps
         _, received = unpack_step(pack_step(number, delta), self.config, self.sidecar.state.req_ids)
         packed = pack_plan(number, self.sidecar.plan(received))
-        self.roster.commit(step, delta)
+        self.roster.commit(delta)
         return unpack_plan(packed, self.config, number, delta, None)
 
     def check_block_tables(self, batch, requests):

@@ -31,7 +31,7 @@ def conversation(settings=CONFIG, steps=STEPS):
     for number, each in enumerate(steps):
         delta = roster.resolve(each)
         yield pipeline.state.snapshot(), pack_step(number, delta), pack_plan(number, pipeline.plan(delta))
-        roster.commit(each, delta)
+        roster.commit(delta)
 
 
 @pytest.fixture

@@ -31,7 +31,7 @@ def offer_each(verifier, name):
         step = Step.from_dict(fields)
         delta = roster.resolve(step)
         plan = pipeline.plan(delta)
-        roster.commit(step, delta)
+        roster.commit(delta)
         yield number, plan
         feed.offer(pack_step(number, delta), pack_plan(number, plan), pipeline.state)
 

@@ -20,7 +20,7 @@ from slotwise.server.shared_memory import answer_messages
 from slotwise.wire.mailbox import PLAN, SNAPSHOT, STEP
 from slotwise.wire.packed import pack_snapshot, pack_step
 from slotwise.wire.packed_planner import PackedPlanner
-from slotwise.wire.shared_memory import Link, create_memfd
+from slotwise.wire.shared_memory import Link, sealed_memfd
 from slotwise.wire.sizes import max_plan_bytes, max_request_bytes
 from tests.ascend import workloads
 from tests.padded import test_random_workloads as padded
@@ -51,10 +51,8 @@ class Served:
     def __init__(self, config):
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self.attachment = Attachment(1, "", config, Metrics(), None)
-        with open(create_memfd(max_request_bytes(config) + max_plan_bytes(config))) as memfd:  # noqa: PTH123
-            self.link, far = (
-                Link(end, memfd.fileno(), max_request_bytes(config), end is ours) for end in (ours, theirs)
-            )
+        with sealed_memfd(max_request_bytes(config) + max_plan_bytes(config)) as memfd:
+            self.link, far = (Link(end, memfd, max_request_bytes(config), end is ours) for end in (ours, theirs))
         self.thread = threading.Thread(target=self._serve, args=(far,))
         self.thread.start()
 
@@ -102,7 +100,7 @@ def fuzz(seed, outcomes):
                         getattr(batch, "block_table", None)
                 mirror.pipeline.restore(snapshot)
             verifier.check(fields, mirror.follow(delta, answer))
-            roster.commit(step, delta)
+            roster.commit(delta)
 
 
 if __name__ == "__main__":

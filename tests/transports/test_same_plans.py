@@ -47,7 +47,7 @@ def test_all_streams_and_profiles(sidecar, name, profile):
             step = Step.from_dict(fields)
             delta = roster.resolve(step)
             expected = pack_plan(number, pipeline.plan(delta))
-            roster.commit(step, delta)
+            roster.commit(delta)
             assert in_place.plan_packed(delta).tobytes() == expected
             plans = [planner.plan(step) if number % 3 else planner.submit(step).result() for planner in planners]
             assert [pack_plan(number, plan) for plan in plans] == [expected] * 3

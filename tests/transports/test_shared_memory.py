@@ -98,11 +98,14 @@ def test_an_idle_worker_has_its_thread_asleep_and_sigterm_still_stops_the_sideca
         assert running.process.wait(10) == 0
 
 
-def test_the_longest_table_fits(sidecar):
+def test_the_longest_table_fits_and_its_pages_are_given_back(sidecar):
     settings = Config(num_blocks=400_000, kv_groups=[{"block_size": 1}], max_num_seqs=1, max_model_len=300_001)
     large = Step(["a"], [300_000], [1], num_prompt_tokens=[1], block_ids=[[list(range(1, 300_002))]])
     with connect(sidecar.target, settings, transport="shm", fallback=False) as planner:
         assert planner.plan(large).batches[0].slot_mapping.tolist() == [[300_001]]
+        outbox = planner._sidecar._stream._link.outbox
+        assert (outbox[1000] > 0, outbox[2**18 :].any()) == (True, False)
+        assert planner.plan(Step(["a"], [299_999], [1])).batches[0].slot_mapping.tolist() == [[300_000]]
 
 
 def test_the_protocol_by_hand_with_a_resync(sidecar):

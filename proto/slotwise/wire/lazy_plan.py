@@ -30,8 +30,14 @@ class LazyBatch(FlatBatch):
         if self._packed is None or name not in _BATCH_ARRAYS:
             raise AttributeError(f"'FlatBatch' object has no attribute {name!r}")
         data, start, _ = self._packed
-        self.__dict__ = read_flat_fields(Reader(data[start:], "plan"), self._config) | self.__dict__
-        return self.__dict__[name]
+        vars(self).update(read_flat_fields(Reader(data[start:], "plan"), self._config) | vars(self))
+        return vars(self)[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._packed is not None and name in _BATCH_ARRAYS:  # The bytes no longer say what this batch is.
+            getattr(self, name)
+            vars(self)["_packed"] = None
+        vars(self)[name] = value
 
     @property
     def num_reqs(self) -> int:
@@ -55,20 +61,22 @@ class LazyPlan(Plan):
         header = _HEADER.unpack_from(self._data)
         num_reqs, num_swaps, num_regions, _ = header[10:]
         ints, swaps_end = self._data[_HEADER.size :].view(INT32), num_reqs + 2 * num_swaps
-        self.__dict__ = {
+        views = {
             "step_indices": ints[:num_reqs],
             "swaps": ints[num_reqs:swaps_end].reshape(num_swaps, 2),
             "region_sizes": ints[swaps_end : swaps_end + num_regions],
             "counts": FlatCounts(header[2:5], header[5:8], header[8:10]),
-        } | self.__dict__
-        return self.__dict__[name]
+        }
+        vars(self).update(views | vars(self))
+        return vars(self)[name]
 
 
 def lazy_plan(data: UInt8s, frame: Frame, config: Config, delta: Delta, tables: BlockTables | None) -> Plan:
     start, mode, reason, num_tokens, sizes = frame
     plan, batch = object.__new__(LazyPlan), object.__new__(LazyBatch)
-    plan._data, plan.batches = data, [batch]
-    plan._listed_ids = batch._listed_ids = delta.req_ids
-    batch._packed, batch._config, batch._tables = (data, start, sizes), config, tables
-    batch.graph_mode, batch.reason, batch.num_tokens = GRAPH_MODES[mode], REASON_CODES[reason], num_tokens
+    plan._data, plan.batches, plan._listed_ids = data, [batch], delta.req_ids
+    fields = batch.__dict__
+    fields["_packed"], fields["_config"], fields["_tables"] = (data, start, sizes), config, tables
+    fields["_listed_ids"], fields["num_tokens"] = delta.req_ids, num_tokens
+    fields["graph_mode"], fields["reason"] = GRAPH_MODES[mode], REASON_CODES[reason]
     return plan

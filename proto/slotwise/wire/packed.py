@@ -44,8 +44,8 @@ def pack_step(number: int, delta: Delta) -> bytes:
 
 
 def unpack_step(data: Any, config: Config, ids_by_row: NDArray[np.object_]) -> tuple[int, Delta]:
-    """The step's number and delta. The arrays view a private copy, so the sender cannot change them."""
-    reader = Reader(bytearray(data), "step")
+    """The step's number and delta. `data` is bytes, or a private array, which the delta views."""
+    reader = Reader(bytearray(data) if isinstance(data, bytes) else data, "step")
     number, num_reqs, num_block_ids, num_finished, id_bytes, agreed_tokens, mode = reader.header(STEP, STEP_TAG)
     if num_reqs > config.max_tracked_requests or num_finished > config.max_tracked_requests:
         raise WireError("lists more requests than max_tracked_requests", "step")

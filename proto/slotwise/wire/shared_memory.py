@@ -17,6 +17,7 @@ from slotwise.planner.errors import WireError
 from slotwise.wire.mailbox import GARBLED, HEADER_WORDS, NOTHING_YET, collect_message, post_message
 
 IS_SUPPORTED = hasattr(os, "memfd_create")
+_KEPT_BYTES = 2**20
 _HEADER_BYTES = 4 * HEADER_WORDS
 
 
@@ -25,12 +26,14 @@ class Link:
         """The worker's mailbox comes first. `memfd` stays the caller's; the mapping ends with this object."""
         if not fcntl.fcntl(memfd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:  # Or reading it could raise SIGBUS.
             raise WireError("is not sealed", "shared memory")
-        region = np.frombuffer(mmap.mmap(memfd, 0), np.uint32)
+        self._shared = mmap.mmap(memfd, 0)
+        region = np.frombuffer(self._shared, np.uint32)
         boxes = region[: request_bytes // 4], region[request_bytes // 4 :]
         self.doorbell = doorbell
         self.outbox, self.inbox = boxes if is_worker else boxes[::-1]
         # Not from NumPy, whose huge pages would be resident at the first touch.
-        self.private = np.frombuffer(mmap.mmap(-1, self.inbox.nbytes, mmap.MAP_PRIVATE), np.uint32)
+        self._own = mmap.mmap(-1, self.inbox.nbytes, mmap.MAP_PRIVATE)
+        self.private = np.frombuffer(self._own, np.uint32)
         self._outgoing = self.outbox[HEADER_WORDS:].data.cast("B")
         self._received = self.private.view(np.uint8)[_HEADER_BYTES:]
         self._poll = select.poll()
@@ -61,6 +64,16 @@ class Link:
                 length, kind = collect_message(self.inbox, self.outbox, self.private, 0, keep)
         return kind, keep[:length] if 0 <= length <= len(keep) else self.message(length).copy()
 
+    def release_request(self, length: int) -> None:
+        """For the worker, once a request is answered: give back the pages of a large one, such as a snapshot."""
+        if length > _KEPT_BYTES:
+            self._shared.madvise(mmap.MADV_REMOVE, _KEPT_BYTES, self.outbox.nbytes - _KEPT_BYTES)
+
+    def release_copy(self, length: int) -> None:
+        """The same for the private copy of a message."""
+        if length > _KEPT_BYTES:
+            self._own.madvise(mmap.MADV_DONTNEED, _KEPT_BYTES)
+
     def await_ring(self) -> None:
         if not self.doorbell.recv(1):
             raise ConnectionError("the doorbell has closed")
@@ -72,11 +85,15 @@ class Link:
         return self._received[:length]
 
 
-def create_memfd(num_bytes: int) -> int:
+@contextmanager
+def sealed_memfd(num_bytes: int) -> Iterator[int]:
     memfd = os.memfd_create("slotwise", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-    os.ftruncate(memfd, num_bytes)
-    fcntl.fcntl(memfd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
-    return memfd
+    try:
+        os.ftruncate(memfd, num_bytes)
+        fcntl.fcntl(memfd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+        yield memfd
+    finally:
+        os.close(memfd)
 
 
 def socket_path(address: str) -> str | None:

@@ -5,7 +5,7 @@ from slotwise.planner.config import Config
 from slotwise.planner.limits import MAX_BLOCK_LIST_ENTRIES, MAX_ID_LENGTH, MAX_SLOTS_PER_STEP
 from slotwise.wire import MAX_MESSAGE_BYTES
 
-_HEADERS = 4096
+_HEADERS = 2**16  # And a multiple of any page size.
 
 
 def max_request_bytes(config: Config) -> int:

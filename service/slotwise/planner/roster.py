@@ -21,7 +21,7 @@ from slotwise.planner.step import Step
 _ROW = struct.Struct("<i")
 _NO_ROW = _ABSENT = _ROW.pack(ABSENT)
 # Where these stand among a delta's columns.
-_ADMISSION, _PROMPT, _OUTPUT = 1, 2, 3
+_ADMISSION, _PROMPT, _OUTPUT, _REJECTED = 1, 2, 3, 7
 
 
 class Roster:
@@ -29,6 +29,7 @@ class Roster:
 
     def __init__(self, config: Config) -> None:
         self._max_num_seqs, self._num_groups = config.max_num_seqs, len(config.kv_groups)
+        self._async_spec = config.async_spec
         self._rows: dict[str, bytes] = {}
         self._free_rows = list(range(config.max_tracked_requests))  # Ascending, so few rows are ever touched.
         self._num_prompt_tokens = np.zeros(config.max_tracked_requests, np.int32)
@@ -36,7 +37,8 @@ class Roster:
         # Most steps list the requests of the last, whose rows and prompts then need no looking up.
         self._last_ids: Sequence[str] = ()
         self._last_known = self._resolved = np.zeros(0, np.int32)
-        self._unsaved: tuple[Int32s, int, Int32s | None] | None = None
+        self._finished: tuple[str, ...] = ()
+        self._unsaved: tuple[Int32s, int] | None = None
 
     def row(self, req_id: str) -> int:
         if req_id not in self._rows:
@@ -44,7 +46,7 @@ class Roster:
         return int.from_bytes(self._rows[req_id], "little")
 
     def resolve(self, step: Step) -> Delta:
-        req_ids, (arrivals, first_with, counts, block_ids) = step.req_ids, step._changes
+        req_ids, (arrivals, first_with, counts, block_ids) = tuple(step.req_ids), step._changes
         num_reqs, num_groups = len(req_ids), self._num_groups
         if num_reqs > self._max_num_seqs:
             problem = f"the step has {num_reqs} requests, above max_num_seqs {self._max_num_seqs}"
@@ -62,24 +64,24 @@ class Roster:
         columns: tuple[Any, ...] = (
             known,
             step._packed_counts or self._counts(step, known),
-            zeros if drafts is None else np.maximum(drafts, 0),
-            _ABSENT * num_reqs if rejected is None else rejected,
+            zeros if drafts is None else np.maximum(drafts, 0, dtype=INT32),
+            _ABSENT * num_reqs if rejected is None else np.ascontiguousarray(rejected, INT32),
             counts if first_with else zeros * num_groups,
             block_ids,
             finished_rows,
         )
         values = np.frombuffer(bytearray().join(columns), INT32)
         packed = values, num_reqs, num_groups, len(block_ids), len(finished_rows) // _ROW.size
-        self._resolved = known
+        self._resolved, self._finished = known, tuple(step.finished)
         return Delta(req_ids, new_req_ids, packed, step.agreed)
 
-    def commit(self, step: Step, delta: Delta) -> None:
-        """`delta` is the last that was resolved."""
+    def commit(self, delta: Delta) -> None:
+        """`delta` is the last that was resolved. Its step is not read again, since the caller may have changed it."""
         values, num_reqs, _, _, num_finished = delta.packed
         if self._resolved is not self._last_known:
             self._save_outputs()
             if num_finished:
-                for req_id in step.finished:
+                for req_id in self._finished:
                     if (row := self._rows.pop(req_id, None)) is not None:
                         insort(self._free_rows, int.from_bytes(row, "little"))
             del self._free_rows[: len(delta.new_req_ids)]
@@ -88,7 +90,7 @@ class Roster:
             self._num_prompt_tokens.put(values[:num_reqs], values[_PROMPT * num_reqs : _OUTPUT * num_reqs])
             self._resolved[_ADMISSION * num_reqs : _PROMPT * num_reqs] = RUNNING
             self._last_ids, self._last_known = delta.req_ids, self._resolved
-        self._unsaved = values, num_reqs, step.num_rejected_tokens
+        self._unsaved = values, num_reqs
 
     def _look_up(self, step: Step) -> tuple[Int32s, dict[int, str], bytes]:
         """The columns of rows, admissions and prompt lengths; the new ids by row; the finished rows."""
@@ -153,16 +155,16 @@ class Roster:
                 outputs[index] = 0
         if (given := step.num_output_tokens) is not None:
             np.copyto(outputs, given, where=given != ABSENT)
-        columns: tuple[Any, ...] = outputs, step.num_computed_tokens, step.num_scheduled_tokens
-        return b"".join(columns)
+        return np.array([outputs, step.num_computed_tokens, step.num_scheduled_tokens], INT32).tobytes()
 
     def _save_outputs(self) -> None:
         """Put off until they are needed or the requests change, since until then each step replaces them all."""
         if self._unsaved:
-            (values, num_reqs, rejected), self._unsaved = self._unsaved, None
+            (values, num_reqs), self._unsaved = self._unsaved, None
             outputs = values[_OUTPUT * num_reqs : (_OUTPUT + 1) * num_reqs]
-            if rejected is not None:
+            if self._async_spec:
                 # The scheduler counted rejected drafts as output. Remembering them would look like a replay.
+                rejected = values[_REJECTED * num_reqs : (_REJECTED + 1) * num_reqs]
                 outputs = np.maximum(outputs - np.maximum(rejected, 0), 0)
             self._num_output_tokens.put(values[:num_reqs], outputs)
 

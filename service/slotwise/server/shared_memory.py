@@ -18,7 +18,7 @@ from slotwise.server.attachment import Attachment
 from slotwise.v1 import planner_pb2 as pb
 from slotwise.wire.doorbell import answer_message, await_message
 from slotwise.wire.mailbox import HEADER_WORDS, KIND, NOTHING_YET, PLAN, RESPONSE, SNAPSHOT, STEP
-from slotwise.wire.shared_memory import IS_SUPPORTED, Link, beside, create_memfd
+from slotwise.wire.shared_memory import IS_SUPPORTED, Link, beside, sealed_memfd
 from slotwise.wire.sizes import max_plan_bytes, max_request_bytes
 from slotwise.wire.warm_up import tiny_planner
 
@@ -84,12 +84,9 @@ class Offer:
         if not secrets.compare_digest(self._socket.recv(64), self.terms.token):
             raise WireError("is not the one that was offered", "token")
         self._socket.settimeout(None)
-        memfd = create_memfd(self.terms.request_bytes + max_plan_bytes(self._attachment.planner.config))
-        try:
+        with sealed_memfd(self.terms.request_bytes + max_plan_bytes(self._attachment.planner.config)) as memfd:
             socket.send_fds(self._socket, [b"memfd"], [memfd])
             return Link(self._socket, memfd, self.terms.request_bytes, is_worker=False)
-        finally:
-            os.close(memfd)
 
 
 def make_offer(grpc_path: str | None, attachment: Attachment) -> Offer | None:
@@ -141,6 +138,7 @@ def answer_messages(link: Link, attachment: Attachment) -> NoReturn:
         else:
             _respond(link, attachment, link.private.item(KIND), link.message(length))
         attachment.after_reply()
+        link.release_copy(length)
 
 
 def _respond(link: Link, attachment: Attachment, kind: int, data: UInt8s) -> None:

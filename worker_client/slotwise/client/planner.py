@@ -61,7 +61,7 @@ class Planner:
         self._local = PackedPlanner(config)
         self._sidecar = None if target == EMBEDDED else Sidecar(target, self._local, transport, timeout_s, fallback)
         self._pending: PendingPlan | None = None
-        self._uncommitted: tuple[Step, Delta] | None = None
+        self._uncommitted: Delta | None = None
         self._closed = False
         self.warnings = self._local.pipeline.warnings
         for warning in self.warnings:
@@ -81,14 +81,14 @@ class Planner:
         """Plan the next step. A step that raises changes nothing."""
         delta = self._resolve(step)
         plan = self._finish(delta, self._sidecar is not None and self._sidecar.send(delta, False))
-        self._roster.commit(step, delta)
+        self._roster.commit(delta)
         return plan
 
     def submit(self, step: Step) -> "PendingPlan":
         """Start on the next step, and return at once. The last plan stays usable until `result` is called."""
         delta = self._resolve(step)
         is_sent = self._sidecar is not None and self._sidecar.send(delta, True)
-        self._pending = PendingPlan(self, step, delta, is_sent)
+        self._pending = PendingPlan(self, delta, is_sent)
         return self._pending
 
     def dispatch(self, step: Step) -> Shape:
@@ -121,7 +121,7 @@ class Planner:
     def _catch_up(self) -> None:
         """The roster takes in a submitted step only now, since the device waits for `result` and not for this."""
         if self._uncommitted:
-            self._roster.commit(*self._uncommitted)
+            self._roster.commit(self._uncommitted)
             self._uncommitted = None
 
     def _resolve(self, step: Step) -> Delta:
@@ -138,17 +138,17 @@ class Planner:
 class PendingPlan:
     """A step that has been submitted. The planner's next step waits for this one, and raises if this one does."""
 
-    def __init__(self, planner: Planner, step: Step, delta: Delta, is_sent: bool) -> None:
-        self._work: tuple[Planner, Step, Delta, bool] | None = planner, step, delta, is_sent
+    def __init__(self, planner: Planner, delta: Delta, is_sent: bool) -> None:
+        self._work: tuple[Planner, Delta, bool] | None = planner, delta, is_sent
         self._outcome: Plan | Exception = UnavailableError("waiting for this plan was interrupted")
 
     def result(self) -> Plan:
         """Wait for the plan. Asking again gives the same plan, or the same error."""
         if self._work is not None:
-            (planner, step, delta, is_sent), self._work = self._work, None
+            (planner, delta, is_sent), self._work = self._work, None
             try:
                 self._outcome = planner._finish(delta, is_sent)
-                planner._uncommitted = step, delta
+                planner._uncommitted = delta
             except Exception as error:
                 self._outcome = error
         if isinstance(self._outcome, Exception):

@@ -17,6 +17,7 @@ from slotwise.wire.shared_memory import Link, beside
 
 # Longer than most plans take. The worker has nothing else to do.
 _SPIN_NS = 500_000
+_MAX_ROOM = 2**16
 
 
 class SharedMemory:
@@ -25,7 +26,7 @@ class SharedMemory:
     def __init__(self, target: str, grpc_path: str, stream: Stream, offer: pb.SharedMemory, timeout_s: float) -> None:
         self._target = target
         self._timeout_s = timeout_s
-        self._room = np.empty(0, UINT8)
+        self._room, self._num_sent = np.empty(0, UINT8), 0
         self._doorbell = doorbell = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self.close = weakref.finalize(self, _close, doorbell, stream)
         try:
@@ -48,10 +49,11 @@ class SharedMemory:
     def send_step(self, step: bytes, ahead: bool) -> None:
         self._link.send(STEP, step)
         # Made while the sidecar plans. A plan of decodes is about twice its step's size.
-        self._room = np.empty(4 * len(step), UINT8)
+        self._room, self._num_sent = np.empty(4 * min(len(step), _MAX_ROOM), UINT8), len(step)
 
     def send_snapshot(self, snapshot: bytes) -> None:
         self._link.send(SNAPSHOT, snapshot)
+        self._num_sent = len(snapshot)
 
     def receive(self) -> UInt8s | None:
         try:
@@ -59,6 +61,7 @@ class SharedMemory:
         except OSError as error:
             cause = str(error)  # Raising here would keep its traceback, and so the gRPC call, alive.
         else:
+            self._link.release_request(self._num_sent)
             return data if kind == PLAN else _no_plan(data)
         raise UnavailableError(f"sidecar at {self._target}: {cause}")
 

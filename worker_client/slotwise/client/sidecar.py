@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from contextlib import suppress
 
 from slotwise.client.shared_memory import SharedMemory
 from slotwise.client.stream import Stream
@@ -29,7 +30,7 @@ class Sidecar:
         self._timeout_s = timeout_s
         self._fallback = fallback
         self._stream: Stream | SharedMemory | None = None
-        self._in_flight: bytes | None = None
+        self._in_flight: tuple[Stream | SharedMemory, bytes] | None = None
         self._closed = False
         self._retry_at = 0.0
         self._attaching: threading.Thread | None = None
@@ -57,7 +58,8 @@ class Sidecar:
         if stream is None:
             self._attach_in_background()
             return False
-        self._in_flight = step = pack_step(self._mirror.pipeline.state.num_steps, delta)
+        step = pack_step(self._mirror.pipeline.state.num_steps, delta)
+        self._in_flight = stream, step
         try:
             stream.send_step(step, ahead)
         except (UnavailableError, WireError) as error:
@@ -67,9 +69,9 @@ class Sidecar:
 
     def receive(self, delta: Delta) -> Plan | None:
         """The sidecar's plan, which the mirror takes in. None tells the caller to fall back."""
-        stream, step = self._stream, self._in_flight
-        if stream is None or step is None:
+        if self._in_flight is None:
             return None
+        stream, step = self._in_flight
         try:
             data = stream.receive()
             plan = self._mirror.follow(delta, self._resync(stream, step) if data is None else data)
@@ -102,13 +104,16 @@ class Sidecar:
         if path and stream.offer:
             try:
                 return SharedMemory(target, path, stream, stream.offer, self._timeout_s)
-            except OSError as error:
+            except (OSError, ValueError) as error:
                 cause = f"{error}; mount the socket's whole folder"
         if self._transport == "shm":
             stream.close()
             raise UnavailableError(f"sidecar at {target}: no shared memory: {cause}")
         if stream.offer:
             logger.warning("using gRPC, since there is no shared memory: %s", cause)
+            with suppress(UnavailableError):
+                return Stream(*terms)
+            time.sleep(_RETRY_INTERVAL_S)  # A full sidecar may not yet have freed the first stream's place.
             return Stream(*terms)
         return stream
 
