@@ -59,15 +59,13 @@ def test_a_kill_leaves_only_the_grpc_socket_even_in_the_longest_path(tmp_path_fa
     base = tmp_path_factory.mktemp("d")
     folder = base / ("x" * (100 - len(str(base))))
     folder.mkdir()
-    in_dev_shm = set(Path("/dev/shm").iterdir())
     with local_sidecar("--grpc", f"unix://{folder}/s") as running, connect(running.target, config()) as planner:
         assert (planner.transport, num_memfds(running.process.pid)) == ("shm", 1)
+        # Its own mappings, since other processes come and go in that folder.
+        assert "/dev/shm" not in Path(f"/proc/{running.process.pid}/maps").read_text()
         running.process.kill()
         running.process.wait()
-        assert ([path.name for path in folder.iterdir()], set(Path("/dev/shm").iterdir()) - in_dev_shm) == (
-            ["s"],
-            set(),
-        )
+        assert [path.name for path in folder.iterdir()] == ["s"]
 
 
 def test_the_next_sidecar_removes_an_offer_that_a_kill_cut_short(tmp_path):

@@ -85,8 +85,10 @@ class Offer:
             raise WireError("is not the one that was offered", "token")
         self._socket.settimeout(None)
         with sealed_memfd(self.terms.request_bytes + max_plan_bytes(self._attachment.planner.config)) as memfd:
+            # Mapped first, so that a worker which has the memory also has a sidecar that reads it.
+            link = Link(self._socket, memfd, self.terms.request_bytes, is_worker=False)
             socket.send_fds(self._socket, [b"memfd"], [memfd])
-            return Link(self._socket, memfd, self.terms.request_bytes, is_worker=False)
+        return link
 
 
 def make_offer(grpc_path: str | None, attachment: Attachment) -> Offer | None:
