@@ -50,6 +50,6 @@ $(STUBS_VENV)/.installed:
 	$(STUBS_VENV)/bin/pip install --quiet grpcio-tools==1.63.0 'setuptools<80'
 	touch $@
 
-$(VLLM_VENV)/.installed: tests/benchmarks/peer/install.sh
+$(VLLM_VENV)/.installed: tests/engine/install.sh
 	PYTHON=$(PYTHON) $< $(VLLM_VENV)
 	touch $@

@@ -30,8 +30,8 @@ if TYPE_CHECKING:
 # Tag; mode, reason (0 for none); requests, padded requests, tokens, padded tokens, drafts; 4 bytes unused.
 FLAT_BATCH = struct.Struct("<8s7I4x")
 # Tag; attention bytes; mode, reason, phase, miss (0 for none), contiguous, over budget; requests, tokens, drafts,
-# logits; the shape; 4 bytes unused.
-_PADDED_BATCH = struct.Struct("<8s4Q13I4x")
+# logits; the shape; the need.
+_PADDED_BATCH = struct.Struct("<8s4Q16I")
 # Tag; attention state, the backend's, slot layout; decodes, decode tokens, local lengths, rows of all heads; 4 unused.
 _ASCEND_PART = struct.Struct("<8s7I4x")
 FLAT_BATCH_TAG, _PADDED_BATCH_TAG, _ASCEND_PART_TAG = b"sw1flat.", b"sw1padd.", b"sw1ascd."
@@ -168,6 +168,7 @@ def _padded_batch_parts(batch: PaddedBatch) -> list[Any]:
         len(batch.target_logits_indices),
         len(batch.logits_indices),
         *batch.shape,
+        *batch.need,
     )
     arrays = [
         batch.token_indices,
@@ -191,7 +192,8 @@ def _padded_batch_parts(batch: PaddedBatch) -> list[Any]:
 
 
 def _read_padded_batch(reader: Reader, config: Config, delta: Delta) -> PaddedBatch:
-    *header, num_reqs, num_tokens, drafts, logits, rows, query, blocks = reader.header(_PADDED_BATCH, _PADDED_BATCH_TAG)
+    *header, needed_rows, needed_query, needed_blocks = reader.header(_PADDED_BATCH, _PADDED_BATCH_TAG)
+    *header, num_reqs, num_tokens, drafts, logits, rows, query, blocks = header
     *memory, mode, reason, phase, miss, contiguous, over_budget = header
     is_decode = reader.choice(BATCH_PHASES, phase) == "decode"
     size, num_lens, num_entries = rows * query, max(rows, num_reqs), blocks if is_decode else rows * blocks
@@ -199,6 +201,7 @@ def _read_padded_batch(reader: Reader, config: Config, delta: Delta) -> PaddedBa
         graph_mode=reader.choice(GRAPH_MODES, mode),
         reason=reader.choice(REASON_CODES, reason),
         phase=BATCH_PHASES[phase],
+        need=(needed_rows, needed_query, needed_blocks),
         shape=(rows, query, blocks),
         contiguous=bool(contiguous),
         bucket_miss=reader.choice(_MISSES, miss),

@@ -12,6 +12,7 @@ from slotwise.analysis.recording import at_line
 from slotwise.analysis.workloads import Workload
 from slotwise.client import VerificationError, Verifier, connect
 from slotwise.planner.counts import causes_of
+from slotwise.planner.outline import outline_of
 from slotwise.planner.tally import Tally
 
 # Generous, since nothing waits on a replay and the machine may be busy.
@@ -37,7 +38,7 @@ def replay(workload: Workload, target: str | None, on_step: Callable[[], None]) 
             except VerificationError as error:
                 raise VerificationError(f"the plan of step {num_verified} is wrong: {error}") from None
             num_verified += 1
-            tally.add(plan)
+            tally.add(outline_of(plan, config))
             on_step()
         if sidecar:
             require_agreement(tally, sidecar.scrape())

@@ -147,6 +147,7 @@ class PaddedBatch(_Requests):
     bonus_logits_indices: Int32s  # [n] Into `logits_indices`: each request's last entry, or -1 if it has none.
     _: KW_ONLY
     phase: BatchPhase
+    need: Bucket  # The least shape that would do.
     shape: Bucket
     contiguous: bool  # Block `x` is at index `x` of `block_list`, so attention may read a slice of the cache.
     bucket_miss: BucketMiss | None
@@ -175,6 +176,7 @@ class PaddedBatch(_Requests):
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {
+            "need": list(self.need),
             "shape": list(self.shape),
             "num_tokens_after_padding": self.num_tokens_after_padding,
             "attention_bytes": self.attention_bytes and self.attention_bytes._asdict(),

@@ -14,6 +14,7 @@ from slotwise.planner.layouts.admitted import Admitted
 from slotwise.planner.layouts.ascend import AscendLayout
 from slotwise.planner.layouts.flat import FlatLayout
 from slotwise.planner.layouts.padded import PaddedLayout
+from slotwise.planner.outline import Outline
 from slotwise.planner.plan import Plan
 from slotwise.planner.settings import Scratch, Settings, scratch_for, settings_of
 from slotwise.planner.stages.check import check
@@ -46,8 +47,15 @@ class Pipeline:
     def plan(self, delta: Delta) -> Plan:
         admitted = self._review(delta)
         batches, counts = self._layout.commit(delta, admitted, self.state)
+        if self.config.slot_dtype == "int32":
+            for batch in batches:
+                batch.slot_mapping = batch.slot_mapping.astype(INT32)
         swaps = self._swaps[: admitted.num_swaps].copy()
         return Plan(admitted.order, swaps, self._region_sizes.copy(), batches, counts, delta.req_ids)
+
+    def outline(self, delta: Delta) -> Outline:
+        """Take the step in as `plan` does, and count its shapes, but fill no arrays."""
+        return self._layout.outline(delta, self._review(delta), self.state)
 
     def propose(self, delta: Delta) -> Shape:
         """How the step would run without other ranks. Changes nothing."""
@@ -70,7 +78,7 @@ class Pipeline:
         )
         if finding[0] != SOUND:
             raise step_error(delta, *finding)
-        return Admitted(step, self._phases, order, num_swaps, num_tokens, num_drafts, uniform)
+        return Admitted(self._phases, order, num_swaps, num_tokens, num_drafts, uniform)
 
 
 @entry_point

@@ -30,3 +30,5 @@ def compile_kernels(only_for: Config | None = None) -> None:
         if isinstance(batch, FlatBatch):
             _ = batch.block_table
         planner.plan(roster.resolve(Step()))
+        if not only_for:  # No worker needs this.
+            Pipeline(config).outline(roster.resolve(step))

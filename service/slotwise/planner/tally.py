@@ -1,12 +1,12 @@
-"""Running totals over plans, in plain lists. Metrics and reports both read them."""
+"""Running totals over steps, in plain lists. Metrics and reports both read them."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
 
-from slotwise.planner.batch import REASONS, PaddedBatch, Reason
+from slotwise.planner.batch import REASONS, Reason
 from slotwise.planner.config import Config
 from slotwise.planner.counts import COMPOSITIONS, PADDING_CAUSES, PHASES, PaddedCounts
-from slotwise.planner.plan import Plan
+from slotwise.planner.outline import Outline, PaddedPass
 from slotwise.planner.step import GraphMode
 
 
@@ -42,8 +42,8 @@ class Tally:
         self.batch_tokens = Histogram([2**power for power in range(16)])
         self.padding_ratio = Histogram([0, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.75])
 
-    def add(self, plan: Plan) -> None:
-        counts = plan.counts
+    def add(self, outline: Outline) -> None:
+        counts = outline.counts
         if composition := counts.composition:
             self.steps[composition] += 1
         for index, phase in enumerate(PHASES):
@@ -54,13 +54,13 @@ class Tally:
         if isinstance(counts, PaddedCounts):
             for index, phase in enumerate(PHASES):
                 self.padding_kv_blocks[phase] += counts.padding_kv_blocks[index]
-        self.swaps += len(plan.swaps)
-        for batch in plan.batches:
+        self.swaps += outline.num_swaps
+        for batch in outline.passes:
             self.forward_passes[batch.graph_mode, batch.reason] += 1
             self.batch_rows.add(batch.num_reqs)
-            if isinstance(batch, PaddedBatch):
+            if isinstance(batch, PaddedPass):
                 real, padding = batch.num_tokens, batch.num_tokens_after_padding - batch.num_tokens
-                self.bucket_misses[batch.phase] += batch.bucket_miss is not None
+                self.bucket_misses[batch.phase] += batch.is_miss
                 self.decode_batch_tokens += batch.num_tokens if batch.phase == "decode" else 0
                 self.over_budget += batch.over_budget
             else:  # Under PCP a batch is only one rank's part of the step.

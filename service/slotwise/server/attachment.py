@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -10,7 +10,9 @@ from slotwise.planner.arrays import UInt8s
 from slotwise.planner.config import Config
 from slotwise.planner.delta import Delta
 from slotwise.planner.errors import InputError, StepError
+from slotwise.planner.outline import Outline, outline_of
 from slotwise.planner.plan import Plan
+from slotwise.server.debug import Debug
 from slotwise.server.live_verifier import VerifierFeed
 from slotwise.server.metrics import Metrics
 from slotwise.v1 import planner_pb2 as pb
@@ -22,11 +24,16 @@ _PLANS_KEPT = 3
 
 
 class Attachment:
-    def __init__(self, worker_id: int, peer: str, config: Config, metrics: Metrics, feed: VerifierFeed | None) -> None:
+    mode: Literal["drive", "observe"] = "drive"
+
+    def __init__(
+        self, worker_id: int, peer: str, config: Config, metrics: Metrics, debug: Debug, feed: VerifierFeed | None
+    ) -> None:
         self.worker_id = worker_id
-        self._peer = peer
-        self._config = config
+        self.peer = peer
+        self.config = config
         self._metrics = metrics
+        self._debug = debug
         self._feed = feed
         self.planner = PackedPlanner(config)
         self._pipeline = self.planner.pipeline
@@ -37,17 +44,17 @@ class Attachment:
         self.num_answered = np.zeros(1, np.int64)
         self.num_counted = 0
         self.last_refusal: str | None = None
+        self.latest: Outline | None = None
 
     @property
-    def next_step(self) -> int:
+    def num_steps(self) -> int:
         return self._pipeline.state.num_steps
 
     def plan(self, step: Any) -> UInt8s | None:
         """The packed plan, or None if the step is out of turn and the worker must resync."""
-        self.after_reply()
         started = time.perf_counter()
         state = self._pipeline.state
-        number, delta = unpack_step(step, self._config, state.req_ids)
+        number, delta = unpack_step(step, self.config, state.req_ids)
         if number != state.num_steps:
             return None
         packed = self.planner.plan_packed(delta)
@@ -57,11 +64,11 @@ class Attachment:
 
     def adopt(self, step: Any, plan_bytes: int, seconds: float) -> None:
         """Catch up on a step that compiled code has planned and answered."""
-        number, delta = unpack_step(step, self._config, self._pipeline.state.req_ids)
+        number, delta = unpack_step(step, self.config, self._pipeline.state.req_ids)
         self._uncounted = number, step, delta, self.planner.adopt(delta, plan_bytes), seconds
 
     def restore(self, snapshot: Any) -> None:
-        self._pipeline.restore(unpack_snapshot(snapshot, self._config))
+        self._pipeline.restore(unpack_snapshot(snapshot, self.config))
         self._metrics.add_resync()
         if self._feed:
             self._feed.restart(self._pipeline.state)
@@ -72,7 +79,11 @@ class Attachment:
             return
         (number, step, delta, packed, seconds), self._uncounted = self._uncounted, None
         plan = self.planner.read(delta, number, packed)
-        self._metrics.add_plan(self._config, number, plan, seconds)
+        outline = outline_of(plan, self.config)
+        if self._metrics.add_step(self.config, number, outline, seconds):
+            self._debug.add(self.config, outline)
+        if outline.passes:
+            self.latest = outline
         self._last_plans.append((number, plan))
         if self._feed:
             self._feed.offer(bytes(step), bytes(packed), self._pipeline.state)
@@ -87,7 +98,7 @@ class Attachment:
             plan = self.plan(data)
         except StepError as error:
             return self.refuse(error)
-        return pb.AttachResponse(resync=pb.Resync(expected_step=self.next_step)) if plan is None else plan
+        return pb.AttachResponse(resync=pb.Resync(expected_step=self.num_steps)) if plan is None else plan
 
     def refuse(self, error: InputError) -> pb.AttachResponse:
         self.last_refusal = str(error)
@@ -103,10 +114,10 @@ class Attachment:
     def describe(self) -> dict[str, Any]:
         return {
             "id": self.worker_id,
-            "peer": self._peer,
-            "config": self._config.to_dict(),
+            "peer": self.peer,
+            "config": self.config.to_dict(),
             "warnings": self.warnings,
-            "steps": self.next_step,
+            "steps": self.num_steps,
             "tracked_requests": int(self._pipeline.state.arrays.tracked.sum()),
             "last_refusal": self.last_refusal,
             "last_plans": [{"step": number, **plan.to_dict()} for number, plan in self._last_plans.copy()],

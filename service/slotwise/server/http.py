@@ -59,10 +59,7 @@ def make_app(service: Service) -> FastAPI:
             service.metrics.add_refusal()
             raise
 
-    @app.get("/debug/workers")
-    def workers() -> Response:
-        return JSONResponse({"workers": service.describe_workers()})
-
+    app.include_router(service.debug.routes(service.settled_workers))
     return app
 
 

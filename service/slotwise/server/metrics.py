@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from slotwise.planner.config import Config
-from slotwise.planner.plan import Plan
+from slotwise.planner.outline import Outline
 from slotwise.planner.tally import Histogram, Tally
 
 _PLANNING_BOUNDS_S = (10e-6, 20e-6, 35e-6, 50e-6, 75e-6, 100e-6, 150e-6, 250e-6, 500e-6, 1e-3, 2.5e-3, 10e-3, 0.1)
@@ -46,12 +46,13 @@ class Metrics(Collector):
         self._resyncs = 0
         self.num_workers = 0
 
-    def add_plan(self, config: Config, number: int | None, plan: Plan, seconds: float) -> None:
-        """`number` is None for a stateless call."""
+    def add_step(self, config: Config, number: int | None, outline: Outline, seconds: float) -> bool:
+        """`number` is None for a stateless call. Returns False if another rank has reported the step."""
         with self._lock:
             self._planning.add(seconds)
-            if not config.engine_id or self._is_first(config, number):
-                self._tally.add(plan)
+            if is_first := not config.engine_id or self._is_first(config, number):
+                self._tally.add(outline)
+        return is_first
 
     def add_refusal(self) -> None:
         with self._lock:

@@ -6,14 +6,15 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from slotwise.planner.config import Config
 from slotwise.planner.errors import StepError, UnavailableError, brief
+from slotwise.planner.outline import outline_of
 from slotwise.planner.plan import Plan
 from slotwise.planner.stateless import plan_once
 from slotwise.planner.step import Step
 from slotwise.server.attachment import Attachment
+from slotwise.server.debug import Debug
 from slotwise.server.live_verifier import LiveVerifier
 from slotwise.server.metrics import Metrics
 
@@ -27,6 +28,7 @@ class Service:
         self.max_workers = max_workers
         self.verifier = verifier
         self.metrics = Metrics()
+        self.debug = Debug()
         self.ready = False
         self._lock = threading.Lock()
         self._places = threading.Semaphore(max_workers)
@@ -44,7 +46,7 @@ class Service:
             raise StepError(f"must be an object with config and requests, not {brief(body)}", "body")
         config = Config.from_dict(body.get("config"))
         plan = plan_once(config, Step.from_dict({key: value for key, value in body.items() if key != "config"}))
-        self.metrics.add_plan(config, None, plan, time.perf_counter() - started)
+        self.metrics.add_step(config, None, outline_of(plan, config), time.perf_counter() - started)
         return plan
 
     @contextmanager
@@ -62,7 +64,9 @@ class Service:
         with self._lock:
             worker_id = next(self._worker_ids)
             feed = self.verifier.feed(worker_id, config) if self.verifier else None
-            attachment = self._attachments[worker_id] = Attachment(worker_id, peer, config, self.metrics, feed)
+            attachment = self._attachments[worker_id] = Attachment(
+                worker_id, peer, config, self.metrics, self.debug, feed
+            )
             self.metrics.num_workers = len(self._attachments)
         logger.info("worker %d attached: profile %s, model %r", worker_id, config.profile, config.model)
         for warning in attachment.warnings:
@@ -74,7 +78,7 @@ class Service:
             with self._lock:
                 del self._attachments[worker_id]
                 self.metrics.num_workers = len(self._attachments)
-            logger.info("worker %d left after %d steps", worker_id, attachment.next_step)
+            logger.info("worker %d left after %d steps", worker_id, attachment.num_steps)
 
     def settled_workers(self) -> list[Attachment]:
         """The attached workers, once every plan that they have been sent so far is counted."""
@@ -84,6 +88,3 @@ class Service:
         while any(each.num_counted < count for each, count in answered.items()) and time.monotonic() < deadline:
             time.sleep(0.001)
         return list(answered)
-
-    def describe_workers(self) -> list[dict[str, Any]]:
-        return [attachment.describe() for attachment in self.settled_workers()]

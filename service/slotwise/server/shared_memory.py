@@ -128,7 +128,7 @@ def answer_messages(link: Link, attachment: Attachment) -> NoReturn:
         spin_ns = _SPIN_NS if waited_ns < _SPIN_NS else 0
         if planner.is_plain:
             length, waited_ns, plan_bytes, planned_ns = answer_message(
-                *ends, spin_ns, attachment.next_step, planner.fields, attachment.num_answered
+                *ends, spin_ns, attachment.num_steps, planner.fields, attachment.num_answered
             )
         else:
             (length, waited_ns), plan_bytes = await_message(*ends, spin_ns), 0

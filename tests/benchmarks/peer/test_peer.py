@@ -8,7 +8,7 @@ import pytest
 
 from tests.benchmarks.peer.outputs import scheduler_outputs, stream_config, stream_records
 
-pytestmark = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM: see tests/benchmarks/peer/install.sh")
+pytestmark = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM: see tests/engine/install.sh")
 
 VECTORS = Path(__file__).parents[2] / "vectors" / "vllm"
 STREAM = VECTORS / "stream_preempt.jsonl.gz"

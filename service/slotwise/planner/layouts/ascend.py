@@ -1,6 +1,6 @@
 """The flat layout as Ascend runs it: split over PCP ranks, with an attention state, and padded for ACL graphs."""
 
-from slotwise.planner.arrays import INT32, Int32s, UInt8s
+from slotwise.planner.arrays import Int32s, UInt8s
 from slotwise.planner.batch import Batch
 from slotwise.planner.block_table import BlockTables
 from slotwise.planner.config import Config
@@ -8,6 +8,8 @@ from slotwise.planner.counts import FlatCounts
 from slotwise.planner.delta import Delta, columns_of
 from slotwise.planner.kernel import Fields, entry_point
 from slotwise.planner.layouts.admitted import Admitted
+from slotwise.planner.layouts.flat import flat_outline
+from slotwise.planner.outline import Outline
 from slotwise.planner.settings import Settings
 from slotwise.planner.sharded_batch import AscendBatch, AttentionState, SlotLayout
 from slotwise.planner.stages.attention_state import Likeness, attention_states, likeness, state_allows_graph
@@ -50,7 +52,7 @@ class AscendLayout:
             padded_reqs = num_reqs + has_pad_request
         flat = allocate_flat(num_reqs, admitted.num_drafts, padded_reqs, size, (len(config.kv_groups), ranks * size))
         extra = allocate_split(config, split, num_reqs, padded_reqs, size, num_lens)
-        inputs = admitted.step, self._setting_fields, state.fields, admitted.phases, order
+        inputs = delta.packed, self._setting_fields, state.fields, admitted.phases, order
         tokens, kv_blocks = _commit(*inputs, tuple(split), tokens_per_pad, flat, extra)
         state.finish_step(delta)
 
@@ -69,17 +71,25 @@ class AscendLayout:
             backend_attention_state=backend_state,
             slot_layout=self._slot_layout,
         )
-        if config.slot_dtype == "int32":
-            batch.slot_mapping = batch.slot_mapping.astype(INT32)
+        return [batch], FlatCounts(tokens, kv_blocks, self._padding(admitted, split, shape, own))
+
+    def outline(self, delta: Delta, admitted: Admitted, state: RequestState) -> Outline:
+        split, _, own = self._survey(delta, admitted)
+        shape = self._dispatcher.follow(delta.agreed, own, split.num_rows) if delta.agreed else own
+        padding = self._padding(admitted, split, shape, own)
+        return flat_outline(delta, admitted, state, self._setting_fields, shape, split.num_rows, padding)
+
+    def _padding(self, admitted: Admitted, split: Split, shape: Shape, own: Shape) -> tuple[int, ...]:
+        ranks = self._config.pcp_size
         graph, data_parallel = count_padding(split.num_rows, shape, own)
         duplication = (ranks - 1) * split.num_decode_tokens
         alignment = ranks * split.num_rows - admitted.num_tokens - duplication
-        return [batch], FlatCounts(tokens, kv_blocks, (ranks * graph, ranks * data_parallel, alignment, duplication))
+        return ranks * graph, ranks * data_parallel, alignment, duplication
 
     def _survey(self, delta: Delta, admitted: Admitted) -> tuple[Split, tuple[AttentionState, AttentionState], Shape]:
         config = self._config
         (finding, decodes, decode_tokens, rows), alike = _measure(
-            admitted.step, self._setting_fields, config.pcp_size, admitted.order
+            delta.packed, self._setting_fields, config.pcp_size, admitted.order
         )
         if finding[0] != SOUND:
             raise step_error(delta, *finding)

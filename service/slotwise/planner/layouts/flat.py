@@ -10,6 +10,7 @@ from slotwise.planner.counts import FlatCounts
 from slotwise.planner.delta import Delta, columns_of
 from slotwise.planner.kernel import Fields, entry_point
 from slotwise.planner.layouts.admitted import Admitted
+from slotwise.planner.outline import FlatPass, Outline
 from slotwise.planner.settings import Settings
 from slotwise.planner.sharded_batch import ShardedBatch
 from slotwise.planner.stages.count import ByPhase, count_blocks, count_padding, count_tokens
@@ -37,13 +38,12 @@ class FlatLayout:
         if not num_tokens and not delta.agreed:
             state.update(delta, order)
             return [], _NOTHING
-        own = self._dispatcher.dispatch(num_tokens, admitted.uniform_decode)
-        shape = self._dispatcher.follow(delta.agreed, own, num_tokens) if delta.agreed else own
+        shape, padding = self._shape(delta, admitted)
 
         config, size = self._config, shape.num_tokens_after_padding
         padded_reqs = shape.num_reqs_after_padding or len(order)
         arrays = allocate_flat(len(order), admitted.num_drafts, padded_reqs, size, (len(config.kv_groups), size))
-        tokens, kv_blocks = _commit(admitted.step, self._setting_fields, state.fields, admitted.phases, order, arrays)
+        tokens, kv_blocks = _commit(delta.packed, self._setting_fields, state.fields, admitted.phases, order, arrays)
         state.finish_step(delta)
 
         tables = BlockTables(state, state.num_steps)
@@ -55,9 +55,44 @@ class FlatLayout:
             arrays += (local_seq_lens,)
         kind = ShardedBatch if config.dcp_size > 1 else FlatBatch
         batch = kind(delta.req_ids, shape.graph_mode, shape.reason, num_tokens, order, *arrays, _tables=tables)
-        if config.slot_dtype == "int32":
-            batch.slot_mapping = batch.slot_mapping.astype(INT32)
-        return [batch], FlatCounts(tokens, kv_blocks, count_padding(num_tokens, shape, own))
+        return [batch], FlatCounts(tokens, kv_blocks, padding)
+
+    def outline(self, delta: Delta, admitted: Admitted, state: RequestState) -> Outline:
+        shape, padding = self._shape(delta, admitted)
+        return flat_outline(delta, admitted, state, self._setting_fields, shape, admitted.num_tokens, padding)
+
+    def _shape(self, delta: Delta, admitted: Admitted) -> tuple[Shape, tuple[int, int]]:
+        """With its padding by cause."""
+        own = self.propose(delta, admitted)
+        shape = self._dispatcher.follow(delta.agreed, own, admitted.num_tokens) if delta.agreed else own
+        return shape, count_padding(admitted.num_tokens, shape, own)
+
+
+def flat_outline(
+    delta: Delta,
+    admitted: Admitted,
+    state: RequestState,
+    setting_fields: Fields,
+    shape: Shape,
+    num_tokens: int,
+    padding: tuple[int, ...],
+) -> Outline:
+    """Takes the step in, as `commit` does, but fills no arrays."""
+    order = admitted.order
+    state.update(delta, order)
+    if not num_tokens and not delta.agreed:
+        return admitted.outline(delta, _NOTHING._replace(padding_tokens=(0,) * len(padding)), [], [])
+    counts = FlatCounts(*_count(delta.packed, setting_fields, admitted.phases), padding)
+    only = FlatPass(
+        shape.graph_mode, shape.reason, len(order), num_tokens, shape.num_tokens_after_padding, shape.uniform_decode
+    )
+    return admitted.outline(delta, counts, [only], [order])
+
+
+@entry_point
+def _count(step_fields: Fields, setting_fields: Fields, phases: UInt8s) -> tuple[ByPhase, ByPhase]:
+    step = columns_of(*step_fields)
+    return count_tokens(step.num_scheduled_tokens, phases), count_blocks(step, Settings(*setting_fields), phases)
 
 
 @entry_point

@@ -4,14 +4,16 @@ from typing import NoReturn
 
 import numpy as np
 
-from slotwise.planner.arrays import INT32, Int32s, UInt8s
+from slotwise.planner.arrays import Int32s, UInt8s
 from slotwise.planner.batch import AttentionBytes, Batch, PaddedBatch
 from slotwise.planner.buckets.coverage import bucket_warnings
+from slotwise.planner.buckets.settings import Bucket
 from slotwise.planner.config import Config
 from slotwise.planner.counts import PaddedCounts
 from slotwise.planner.delta import Delta, columns_of
 from slotwise.planner.kernel import Fields, entry_point
 from slotwise.planner.layouts.admitted import Admitted
+from slotwise.planner.outline import Outline, PaddedPass
 from slotwise.planner.padded_settings import CutScratch, PaddedSettings, Pass, cut_scratch_for, padded_settings_of
 from slotwise.planner.settings import Scratch
 from slotwise.planner.stages.bypass import why_bypass, why_missed
@@ -42,10 +44,22 @@ class PaddedLayout:
         raise no_data_parallel("step")
 
     def commit(self, delta: Delta, admitted: Admitted, state: RequestState) -> tuple[list[Batch], PaddedCounts]:
+        sized, passes, counts = self._cut_step(delta, admitted, state)
+        return [self._batch(delta, admitted, state, *each) for each in zip(sized, passes, strict=True)], counts
+
+    def outline(self, delta: Delta, admitted: Admitted, state: RequestState) -> Outline:
+        sized, passes, counts = self._cut_step(delta, admitted, state)
+        return admitted.outline(
+            delta, counts, passes, [self._cut.members[each.start : each.end].copy() for each in sized]
+        )
+
+    def _cut_step(
+        self, delta: Delta, admitted: Admitted, state: RequestState
+    ) -> tuple[list[Pass], list[PaddedPass], PaddedCounts]:
         if delta.agreed:
             raise no_data_parallel("agreed")
         finding, num_passes, tokens = _cut_and_commit(
-            admitted.step,
+            delta.packed,
             self._setting_fields,
             state.fields,
             self._scratch_fields,
@@ -56,37 +70,50 @@ class PaddedLayout:
         if finding[0] != SOUND:
             raise step_error(delta, *finding)
         state.finish_step(delta)
-        passes = list(map(Pass._make, self._cut.passes[:num_passes].tolist()))
-        return [self._batch(delta, admitted, state, sized) for sized in passes], count_passes(tokens, passes)
+        sized = list(map(Pass._make, self._cut.passes[:num_passes].tolist()))
+        passes = list(map(self._pass, sized))
+        return sized, passes, count_passes(tokens, passes)
 
-    def _batch(self, delta: Delta, admitted: Admitted, state: RequestState, sized: Pass) -> PaddedBatch:
-        config, shape = self._config, (sized.rows, sized.query, sized.blocks)
-        arrays = allocate_padded(sized, self._cut.members)
-        _fill(admitted.step, self._setting_fields, state.arrays.block_ids, admitted.phases, tuple(sized), arrays)
-
-        reason, miss, memory = why_bypass(config, shape, bool(sized.is_decode)), None, None
-        if not sized.is_warmed:
-            largest = self._largest_decode if sized.is_decode else self._largest_prompt
-            miss = why_missed(largest, (sized.needed_rows, sized.needed_query, sized.needed_blocks))
-        if config.num_kv_heads and not sized.is_decode:
-            memory = AttentionBytes(*(min(part, _MOST_BYTES) for part in attention_bytes(self._settings, *shape)))
-        batch = PaddedBatch(
-            delta.req_ids,
+    def _pass(self, sized: Pass) -> PaddedPass:
+        shape, is_decode = (sized.rows, sized.query, sized.blocks), bool(sized.is_decode)
+        reason, budget = why_bypass(self._config, shape, is_decode), self._settings.memory_budget
+        return PaddedPass(
             "NONE" if reason else "FULL",
             reason,
+            sized.end - sized.start,
+            sized.num_tokens,
+            "decode" if is_decode else "prefill",
+            (sized.needed_rows, sized.needed_query, sized.needed_blocks),
+            shape,
+            sized.num_blocks,
+            not sized.is_warmed,
+            budget > 0 and not is_decode and budget < sum(self._memory(shape)),
+        )
+
+    def _memory(self, shape: Bucket) -> AttentionBytes:
+        return AttentionBytes(*(min(part, _MOST_BYTES) for part in attention_bytes(self._settings, *shape)))
+
+    def _batch(
+        self, delta: Delta, admitted: Admitted, state: RequestState, sized: Pass, outlined: PaddedPass
+    ) -> PaddedBatch:
+        arrays = allocate_padded(sized, self._cut.members)
+        _fill(delta.packed, self._setting_fields, state.arrays.block_ids, admitted.phases, tuple(sized), arrays)
+        largest = self._largest_decode if sized.is_decode else self._largest_prompt
+        return PaddedBatch(
+            delta.req_ids,
+            outlined.graph_mode,
+            outlined.reason,
             sized.num_tokens,
             *arrays,
-            phase="decode" if sized.is_decode else "prefill",
-            shape=shape,
+            phase=outlined.phase,
+            need=outlined.need,
+            shape=outlined.shape,
             contiguous=bool(sized.contiguous),
-            bucket_miss=miss,
-            attention_bytes=memory,
-            over_budget=memory is not None and 0 < self._settings.memory_budget < sum(memory),
+            bucket_miss=why_missed(largest, outlined.need) if outlined.is_miss else None,
+            attention_bytes=self._memory(outlined.shape) if self._config.num_kv_heads and not sized.is_decode else None,
+            over_budget=outlined.over_budget,
             _block_size=self._settings.block_size,
         )
-        if config.slot_dtype == "int32":
-            batch.slot_mapping = batch.slot_mapping.astype(INT32)
-        return batch
 
 
 @entry_point

@@ -1,10 +1,12 @@
 """Count what was real and what was padding, from shapes alone."""
 
+from collections.abc import Iterable
+
 from slotwise.planner.arrays import Int32s, UInt8s
 from slotwise.planner.counts import DECODE, EXTEND, PREFILL, PaddedCounts
 from slotwise.planner.delta import Columns
 from slotwise.planner.kernel import kernel
-from slotwise.planner.padded_settings import Pass
+from slotwise.planner.outline import PaddedPass
 from slotwise.planner.settings import Settings
 from slotwise.planner.stages.classify import context_len
 from slotwise.planner.stages.graph import Shape
@@ -46,17 +48,18 @@ def count_tokens(scheduled: Int32s, phases: UInt8s) -> ByPhase:
     return tokens
 
 
-def count_passes(tokens: ByPhase, passes: list[Pass]) -> PaddedCounts:
+def count_passes(tokens: ByPhase, passes: Iterable[PaddedPass]) -> PaddedCounts:
     blocks, padding_blocks = [0, 0, 0], [0, 0, 0]
     query_length = prefill_pad_rows = decode_pad_rows = 0
     for each in passes:
-        if each.is_decode:
-            phase, num_entries = DECODE, each.blocks
-            decode_pad_rows += each.rows - each.num_tokens
+        rows, query, width = each.shape
+        if each.phase == "decode":
+            phase, num_entries = DECODE, width
+            decode_pad_rows += rows - each.num_tokens
         else:
-            phase, num_entries = EXTEND if each.num_blocks else PREFILL, each.rows * each.blocks
-            query_length += each.needed_rows * each.query - each.num_tokens
-            prefill_pad_rows += (each.rows - each.needed_rows) * each.query
+            phase, num_entries = EXTEND if each.num_blocks else PREFILL, rows * width
+            query_length += each.need[0] * query - each.num_tokens
+            prefill_pad_rows += (rows - each.need[0]) * query
         blocks[phase] += each.num_blocks
         padding_blocks[phase] += num_entries - each.num_blocks
     return PaddedCounts(tokens, tuple(blocks), (query_length, prefill_pad_rows, decode_pad_rows), tuple(padding_blocks))

@@ -98,6 +98,7 @@ def _verify_shape(config: Config, need: tuple[int, int, int], batch: PaddedBatch
     """The shape covers the need. It is the first warmed one that does, or says that there is none."""
     rows, query, blocks = need
     shape = tuple(batch.shape)
+    equal("need", list(batch.need), list(need))
     require(shape[0] >= rows and shape[1] >= query and shape[2] >= blocks, f"shape: {shape} does not cover {need}")
     is_merged = config.merged_prefill and batch.phase == "prefill"
     require(shape[0] == 1 or not is_merged, "shape: a merged prefill has one row")

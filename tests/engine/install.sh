@@ -5,7 +5,7 @@ set -euo pipefail
 venv=${1:?usage: install.sh VENV}
 "${PYTHON:-python3}" -m venv "$venv"
 python=$(cd "$venv" && pwd)/bin/python
-cd "$(dirname "$0")/../../.."
+cd "$(dirname "$0")/../.."
 
 "$python" -m pip install torch==2.13.0
 # With its dependencies, vLLM would bring another torch and its GPU libraries.

@@ -1,0 +1,5 @@
+"""`slotwise generate`."""
+
+
+def generate() -> None:
+    raise NotImplementedError

@@ -1,0 +1,47 @@
+"""The flags and the error reporting that commands share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from slotwise.planner.errors import FileError, InputError, SlotwiseError
+
+
+def flag(name: str, description: str, **options: Any) -> Any:
+    """Every flag is also a variable."""
+    return typer.Option(f"--{name}", envvar=f"SLOTWISE_{name.upper().replace('-', '_')}", help=description, **options)
+
+
+GaudiEnv = Annotated[bool, flag("gaudi-env", "Take settings from vllm-gaudi's VLLM_* bucket variables.")]
+ConfigFile = Annotated[Path | None, flag("config", "A JSON object of config fields, which override the defaults.")]
+
+
+@contextmanager
+def reporting(path: Path | None = None) -> Iterator[None]:
+    """Exit with 2 on bad input, and with 1 on any other failure."""
+    try:
+        yield
+    except SlotwiseError as error:
+        where = f"{path}: " if path and isinstance(error, FileError) else ""
+        typer.echo(f"slotwise: {where}{error}", err=True)
+        raise typer.Exit(2 if isinstance(error, (InputError, FileError)) else 1) from None
+
+
+def read_settings(config: Path | None, gaudi_env: bool) -> dict[str, Any]:
+    """The file wins over the variables."""
+    from slotwise.analysis.files import read_json_object
+    from slotwise.client import read_gaudi_env
+
+    with reporting(config):
+        variables, file = read_gaudi_env() if gaudi_env else {}, read_json_object(config) if config else {}
+    settings: dict[str, Any] = _merged(variables, file)
+    return settings
+
+
+def _merged(under: Any, over: Any) -> Any:
+    if not isinstance(under, dict) or not isinstance(over, dict):
+        return over
+    return under | {key: _merged(under.get(key), value) for key, value in over.items()}

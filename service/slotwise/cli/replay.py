@@ -1,0 +1,52 @@
+"""`slotwise replay`."""
+
+import json
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from slotwise.cli.options import ConfigFile, GaudiEnv, flag, read_settings, reporting
+from slotwise.planner.errors import ConfigError
+
+
+def replay(
+    file: Annotated[
+        Path | None, typer.Argument(help="A recording, an Azure CSV or a Mooncake trace. Default: a built-in workload.")
+    ] = None,
+    profile: Annotated[
+        str | None, flag("profile", "cuda (the default), cuda-v2, gaudi, ascend or ascend-310p.")
+    ] = None,
+    config: ConfigFile = None,
+    target: Annotated[str | None, flag("target", "A sidecar's address, or embedded. Default: start a sidecar.")] = None,
+    limit: Annotated[int | None, flag("limit", "Replay only this many requests.", min=1)] = None,
+    as_json: Annotated[bool, flag("json", "Print the report as JSON.")] = False,
+    gaudi_env: GaudiEnv = False,
+) -> None:
+    """Run a workload through a sidecar, verify every plan, and report the waste."""
+    from rich.console import Console
+
+    from slotwise.analysis.progress import showing_progress
+    from slotwise.analysis.replay import replay as run_replay
+    from slotwise.analysis.report import print_report
+    from slotwise.analysis.workloads import load_workload
+
+    # Unwind as for Ctrl-C, so that the child sidecar and its folder are cleared away.
+    for signal_number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(signal_number) is not signal.SIG_IGN:
+            signal.signal(signal_number, lambda number, _: sys.exit(128 + number))
+    settings = read_settings(config, gaudi_env)
+    with reporting(file):
+        try:
+            workload = load_workload(file, settings | ({"profile": profile} if profile else {}), limit)
+        except ConfigError as error:
+            source = "--profile" if profile and error.field == "profile" else str(config) if config else None
+            raise ConfigError(str(error), source) from None
+        with showing_progress(workload) as on_step:
+            report = run_replay(workload, target, on_step)
+    if as_json:
+        print(json.dumps(report))
+    else:
+        print_report(report, Console())

@@ -1,0 +1,5 @@
+"""`slotwise tune`."""
+
+
+def tune() -> None:
+    raise NotImplementedError

@@ -1,0 +1,1 @@
+"""The views that the debug page and the HTML reports share."""

@@ -1,0 +1,5 @@
+"""The platform plugin."""
+
+
+def platform() -> str | None:
+    return None

@@ -1,0 +1,5 @@
+"""The general plugin."""
+
+
+def register() -> None:
+    pass
