@@ -14,14 +14,16 @@ from slotwise.client import VerificationError, Verifier, connect
 from slotwise.planner.counts import causes_of
 from slotwise.planner.outline import outline_of
 from slotwise.planner.tally import Tally
+from slotwise.views.activity import Activity
 
 # Generous, since nothing waits on a replay and the machine may be busy.
 _TIMEOUT_S = 15
 
 
-def replay(workload: Workload, target: str | None, on_step: Callable[[], None]) -> dict[str, Any]:
-    """The report, in its JSON form. Without a target, a sidecar is started and its /metrics is checked too."""
-    config, verifier, tally = workload.config, Verifier(workload.config), Tally()
+def replay(workload: Workload, target: str | None, on_step: Callable[[], None]) -> tuple[dict[str, Any], Activity]:
+    """The report in its JSON form, and its views. Without a target, a sidecar is started and its /metrics checked."""
+    config, verifier, activity = workload.config, Verifier(workload.config), Activity(workload.config)
+    tally = activity.tally
     latencies_s: list[float] = []
     num_verified = 0
     with ExitStack() as stack:
@@ -38,7 +40,8 @@ def replay(workload: Workload, target: str | None, on_step: Callable[[], None]) 
             except VerificationError as error:
                 raise VerificationError(f"the plan of step {num_verified} is wrong: {error}") from None
             num_verified += 1
-            tally.add(outline_of(plan, config))
+            simulation = workload.simulation()
+            activity.add(outline_of(plan, config), simulation["seconds"] if simulation else None)
             on_step()
         if sidecar:
             require_agreement(tally, sidecar.scrape())
@@ -51,7 +54,7 @@ def replay(workload: Workload, target: str | None, on_step: Callable[[], None]) 
     }
     num_passes = sum(tally.forward_passes.values())
     p50, p99 = np.percentile(latencies_s or [0], [50, 99]) * 1e6
-    return {
+    report = {
         "requests": workload.num_requests,
         "steps": len(latencies_s),
         "steps_verified": num_verified,
@@ -73,6 +76,7 @@ def replay(workload: Workload, target: str | None, on_step: Callable[[], None]) 
         "simulation": workload.simulation(),
         "config": config.to_dict(),
     }
+    return report, activity
 
 
 def require_agreement(tally: Tally, samples: dict[tuple[str, ...], float]) -> None:

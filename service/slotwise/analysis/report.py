@@ -1,6 +1,9 @@
-"""A replay's report, for a terminal."""
+"""A replay's report, for a terminal, and any report as an HTML file."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from rich import box
@@ -9,10 +12,41 @@ from rich.table import Table
 
 from slotwise.analysis.simulator import STEP_BASE_S, STEP_PER_TOKEN_S
 from slotwise.planner.batch import BATCH_PHASES
+from slotwise.planner.errors import ConfigError
+from slotwise.views.activity import Activity
+from slotwise.views.render import render_report
 
 
-def print_report(report: Mapping[str, Any], console: Console) -> None:
-    config, latency, simulation = report["config"], report["latency_us"], report["simulation"]
+def require_writable(path: Path, *others: Path | None) -> None:
+    """For before the long work. It leaves the path as it was. `others` are files that the report must not replace."""
+    with _writing(path):
+        target = os.path.realpath(path)
+        if any(other and os.path.realpath(other) == target for other in others):
+            raise ConfigError(f"{path} is also another of this command's files", "--report")
+        existed = path.exists()
+        path.open("a").close()
+        if not existed:
+            Path(target).unlink()
+
+
+def write_report(
+    path: Path, activity: Activity, title: str, notes: Sequence[str] = (), tuning: Mapping[str, Any] | None = None
+) -> None:
+    html = render_report(activity, title, notes, tuning)
+    with _writing(path):
+        path.write_text(html, "utf-8", "backslashreplace")
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ConfigError(f"cannot write {path}: {error.strerror}", "--report") from None
+
+
+def describe_run(report: Mapping[str, Any]) -> list[str]:
+    config, simulation = report["config"], report["simulation"]
     lines = [
         f"{report['requests']:,} requests in {report['steps']:,} steps, {report['steps_verified']:,} plans verified",
         f"Profile {config['profile']}: {config['max_num_seqs']:,} rows, {config['max_num_batched_tokens']:,} tokens a "
@@ -24,8 +58,13 @@ def print_report(report: Mapping[str, Any], console: Console) -> None:
             f"{STEP_PER_TOKEN_S * 1e3:g} ms a token",
             f"{simulation['preemptions']:,} preemptions, {simulation['prefix_hit_tokens']:,} prefix-cached tokens",
         ]
-    console.print("\n".join(lines), highlight=False)
+    return lines
 
+
+def print_report(report: Mapping[str, Any], console: Console) -> None:
+    console.print("\n".join(describe_run(report)), highlight=False)
+
+    latency = report["latency_us"]
     num_steps, real = report["steps"], sum(report["tokens"].values())
     padded = real + sum(report["padding_tokens"].values())
     eager = {f"no graph: {reason}": count for reason, count in report["steps_without_graph"].items() if count}

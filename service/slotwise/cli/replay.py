@@ -24,13 +24,14 @@ def replay(
     limit: Annotated[int | None, flag("limit", "Replay only this many requests.", min=1)] = None,
     as_json: Annotated[bool, flag("json", "Print the report as JSON.")] = False,
     gaudi_env: GaudiEnv = False,
+    html: Annotated[Path | None, flag("report", "Also write the debug page's views to this HTML file.")] = None,
 ) -> None:
     """Run a workload through a sidecar, verify every plan, and report the waste."""
     from rich.console import Console
 
     from slotwise.analysis.progress import showing_progress
     from slotwise.analysis.replay import replay as run_replay
-    from slotwise.analysis.report import print_report
+    from slotwise.analysis.report import describe_run, print_report, require_writable, write_report
     from slotwise.analysis.workloads import load_workload
 
     # Unwind as for Ctrl-C, so that the child sidecar and its folder are cleared away.
@@ -39,14 +40,20 @@ def replay(
             signal.signal(signal_number, lambda number, _: sys.exit(128 + number))
     settings = read_settings(config, gaudi_env)
     with reporting(file):
+        if html:
+            require_writable(html, file, config)
         try:
             workload = load_workload(file, settings | ({"profile": profile} if profile else {}), limit)
         except ConfigError as error:
             source = "--profile" if profile and error.field == "profile" else str(config) if config else None
             raise ConfigError(str(error), source) from None
         with showing_progress(workload) as on_step:
-            report = run_replay(workload, target, on_step)
+            report, activity = run_replay(workload, target, on_step)
     if as_json:
         print(json.dumps(report))
     else:
         print_report(report, Console())
+    if html:
+        title = f"Replay of {file.name if file else 'the built-in workload'}"
+        with reporting():
+            write_report(html, activity, title, describe_run(report))

@@ -1,0 +1,111 @@
+"""All that the views remember of one config's steps. Its size is bounded, however many there are."""
+
+import copy
+import math
+from typing import NamedTuple
+
+from slotwise.planner.config import Config
+from slotwise.planner.counts import COMPOSITIONS, PADDING_CAUSES, PHASES
+from slotwise.planner.outline import FlatPass, Outline, PaddedPass
+from slotwise.planner.stages.graph import Dispatcher
+from slotwise.planner.tally import Tally
+from slotwise.views.timeline import Timeline, Totals
+
+MAX_SHAPES = 1024  # For each kind of pass, among the warmed shapes and again among the missed.
+# The names of the timeline's totals.
+SERIES = (
+    *COMPOSITIONS,
+    *PADDING_CAUSES,
+    *(f"{phase}_blocks" for phase in PHASES),
+    *("real_tokens", "real_blocks", "passes", "no_graph"),
+)
+_TOO_LARGE = ("above_max_capture_size", "no_decode_graph")
+
+Dimensions = tuple[int, ...]  # A bucket, or a capture size alone.
+
+
+class Uses(NamedTuple):
+    """Passes, real tokens and real blocks, for each shape."""
+
+    warmed: dict[Dimensions, tuple[int, int, int]]
+    missed: dict[Dimensions, tuple[int, int, int]]
+
+
+class Activity:
+    def __init__(self, config: Config, window_s: float = math.inf) -> None:
+        """The timeline keeps about the last `window_s`. Everything else is since the first step."""
+        self.config = config
+        self.tally = Tally()
+        self.timeline = Timeline(window_s)
+        self.num_steps = 0
+        self.is_timed = False
+        self.capture_sizes = _captured(config) if config.layout == "flat" else []
+        self.uses = {kind: Uses({}, {}) for kind in (["flat"] if config.layout == "flat" else ["prefill", "decode"])}
+        self.num_unlisted = 0  # Passes whose shape came after the limit.
+        self.most_padded: Outline | None = None
+        self._most_padding = -1
+
+    def add(self, outline: Outline, at_s: float | None = None) -> None:
+        """Give `at_s` for every step or for none. Without it, the timeline counts steps."""
+        at = self.num_steps if at_s is None else at_s
+        if at >= self.timeline.end:
+            self.is_timed = at_s is not None
+            self.timeline.advance(at, self.totals)
+        self.num_steps += 1
+        self.tally.add(outline)
+        for each in outline.passes:
+            self._add_use(each)
+        padding = sum(outline.counts.padding_tokens)
+        if padding > self._most_padding and outline.passes:
+            rows = outline.rows()  # Taken now, or the outline would keep its plan and the worker's state alive.
+            self.most_padded, self._most_padding = outline._replace(rows=lambda: rows), padding
+
+    def totals(self) -> Totals:
+        """In the order of SERIES."""
+        tally = self.tally
+        return (
+            *tally.steps.values(),
+            *tally.padding_tokens.values(),
+            *tally.padding_kv_blocks.values(),
+            sum(tally.tokens.values()),
+            sum(tally.kv_blocks.values()),
+            sum(tally.forward_passes.values()),
+            sum(count for (_, reason), count in tally.forward_passes.items() if reason),
+        )
+
+    def copy(self) -> "Activity":
+        """One to draw from while steps are still added to this one."""
+        twin = copy.copy(self)
+        twin.tally = copy.copy(self.tally)
+        vars(twin.tally).update({name: copy.copy(value) for name, value in vars(self.tally).items()})
+        twin.timeline = self.timeline.copy()
+        twin.uses = {kind: Uses(each.warmed.copy(), each.missed.copy()) for kind, each in self.uses.items()}
+        return twin
+
+    def _add_use(self, each: FlatPass | PaddedPass) -> None:
+        shape: Dimensions
+        if isinstance(each, PaddedPass):
+            uses, shape, num_blocks = self.uses[each.phase][each.is_miss], each.shape, each.num_blocks
+        elif each.reason is None:
+            uses, shape, num_blocks = self.uses["flat"].warmed, (each.num_tokens_after_padding,), 0
+        elif each.reason in _TOO_LARGE:  # These come in every size, so they are kept by the next power of two.
+            uses, shape, num_blocks = self.uses["flat"].missed, (1 << (each.num_tokens - 1).bit_length(),), 0
+        else:
+            return
+        passes, tokens, blocks = uses.get(shape, (0, 0, 0))
+        if passes or len(uses) < MAX_SHAPES:
+            uses[shape] = passes + 1, tokens + each.num_tokens, blocks + num_blocks
+        else:
+            self.num_unlisted += 1
+
+
+def _captured(config: Config) -> list[Dimensions]:
+    """Not quite `config.capture_sizes`, which are rounded to whole decodes and may be too large for a decode graph."""
+    dispatcher = Dispatcher(config)
+
+    def has_graph(size: int) -> bool:
+        shapes = (dispatcher.dispatch(size, is_uniform) for is_uniform in (True, False))
+        return any(not shape.reason and shape.num_tokens_after_padding == size for shape in shapes)
+
+    sizes = dispatcher.thresholds()  # Only the last two can be limits that are not sizes.
+    return [(size,) for size in (*sizes[:-2], *filter(has_graph, sizes[-2:]))]

@@ -1,0 +1,90 @@
+"""Which buckets or capture sizes are used, unused and missed."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from heapq import nlargest
+from itertools import groupby
+from typing import NamedTuple
+
+from slotwise.views.activity import Activity, Dimensions, Uses
+
+MAX_CHIPS = 200
+_MAX_LINES = 40
+_MAX_MISSES = 24
+_NUM_COSTLIEST = 4
+
+
+class Chip(NamedTuple):
+    shape: Dimensions
+    state: str  # unused, missed, or by its share of the passes: rare, common or hot.
+    passes: int
+
+
+class Cost(NamedTuple):
+    shape: Dimensions
+    passes: int
+    padding_tokens: int
+    token_waste: float
+    padding_blocks: int
+    block_waste: float
+
+
+class Usage(NamedTuple):
+    kind: str  # flat, prefill or decode
+    num_used: int
+    num_unused: int
+    num_missed: int  # Shapes, as the two before.
+    missed_passes: int
+    lines: list[tuple[Dimensions, list[Chip]]]  # Shapes that differ only in their last dimension.
+    num_hidden: int
+    costliest: list[Cost]
+
+
+def usage_of(activity: Activity) -> list[Usage]:
+    config = activity.config
+    shapes: dict[str, Sequence[Dimensions]] = {
+        "flat": activity.capture_sizes,
+        "prefill": config.prompt_buckets,
+        "decode": config.decode_buckets,
+    }
+    return [_usage(kind, shapes[kind], uses) for kind, uses in activity.uses.items()]
+
+
+def _usage(kind: str, warmed: Sequence[Dimensions], uses: Uses) -> Usage:
+    """Its cost does not grow with the number of warmed shapes."""
+    # A contiguous block list is cut off at the cache's size, so its bucket may be the next one up.
+    used = {warmed[bisect_left(warmed, shape)]: use[0] for shape, use in uses.warmed.items()}
+    missed = {shape: use[0] for shape, use in uses.missed.items()}
+    total = sum(used.values()) + sum(missed.values())
+
+    def chip(shape: Dimensions) -> Chip:
+        passes = used.get(shape, 0)
+        state = "hot" if 10 * passes >= total else "common" if 100 * passes >= total else "rare"
+        return Chip(shape, state if passes else "unused", passes)
+
+    misses = [Chip(shape, "missed", missed[shape]) for shape in nlargest(_MAX_MISSES, missed, key=missed.__getitem__)]
+    fits = len(warmed) <= MAX_CHIPS and len({shape[:-1] for shape in warmed}) <= _MAX_LINES
+    chips = [*map(chip, warmed if fits else nlargest(MAX_CHIPS, used, key=used.__getitem__)), *misses]
+    lines = [(start, list(line)) for start, line in groupby(sorted(chips), key=lambda each: each.shape[:-1])]
+    lines = sorted(nlargest(_MAX_LINES, lines, key=lambda line: sum(each.passes for each in line[1])))
+    num_hidden = len(warmed) + len(missed) - sum(len(line) for _, line in lines)
+
+    ran = uses.warmed if kind == "flat" else uses.warmed | uses.missed
+    costs = (_cost(kind, shape, *use) for shape, use in ran.items())
+    padded = [cost for cost in costs if cost.padding_tokens or cost.padding_blocks]
+    tokens, blocks = sum(cost.padding_tokens for cost in padded), sum(cost.padding_blocks for cost in padded)
+    costliest = nlargest(
+        _NUM_COSTLIEST,
+        padded,
+        key=lambda cost: cost.padding_tokens / (tokens or 1) + cost.padding_blocks / (blocks or 1),
+    )
+    num_unused = len(warmed) - len(used)
+    return Usage(kind, len(used), num_unused, len(missed), sum(missed.values()), lines, num_hidden, costliest)
+
+
+def _cost(kind: str, shape: Dimensions, passes: int, tokens: int, blocks: int) -> Cost:
+    rows, query, width = (1, shape[0], 0) if kind == "flat" else shape
+    slots, entries = passes * rows * query, passes * width * (rows if kind == "prefill" else 1)
+    return Cost(
+        shape, passes, slots - tokens, 1 - tokens / slots, entries - blocks, 1 - blocks / entries if entries else 0
+    )
