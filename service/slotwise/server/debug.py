@@ -1,24 +1,119 @@
 """The routes under /debug, and what they remember."""
 
-from collections.abc import Callable, Sequence
+import json
+import threading
+import time
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable, Sequence
 
 from fastapi import APIRouter, Response
-from fastapi.responses import JSONResponse
+from fastapi.responses import HTMLResponse, JSONResponse, RedirectResponse
 
 from slotwise.planner.config import Config
 from slotwise.planner.outline import Outline
+from slotwise.server.groups import Fleet, Group
 from slotwise.server.workers import Worker
+from slotwise.views.render import PAGE_POLICY, TEMPLATES
+from slotwise.views.shapes import shapes_document
+
+MAX_WORKERS_DRAWN = 32
+_MAX_TABS = 12
+_MAX_RENDERINGS = 256
+_REUSE_S = 1
+_REST_FACTOR = 20
+_HEADERS = {"Content-Security-Policy": PAGE_POLICY, "X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
+
+
+class Renderings:
+    """Rendering holds the GIL that planning needs. So each is reused for a second, and for longer if they are slow."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._turn = threading.Lock()  # Only viewers wait for it.
+        self._kept: OrderedDict[Hashable, tuple[float, bytes]] = OrderedDict()
+        self._rested_s = 0.0
+
+    def get(self, key: Hashable, render: Callable[[], str]) -> bytes:
+        with self._turn:
+            now = self._clock()
+            if key not in self._kept or now >= max(self._kept[key][0] + _REUSE_S, self._rested_s):
+                busy_s = time.thread_time()
+                self._kept[key] = now, render().encode(errors="backslashreplace")
+                self._rested_s = max(self._rested_s, now) + _REST_FACTOR * (time.thread_time() - busy_s)
+                self._kept.move_to_end(key)
+                if len(self._kept) > _MAX_RENDERINGS:
+                    self._kept.popitem(last=False)
+            return self._kept[key][1]
 
 
 class Debug:
+    def __init__(self) -> None:
+        self._fleet = Fleet()
+
     def add(self, config: Config, outline: Outline) -> None:
         """Called by each worker's own thread, after the reply, for every step that the metrics count."""
+        self._fleet.group_of(config).add(outline)
+
+    def page(self, workers: Sequence[Worker], number: int | None = None) -> str:
+        """The views of config `number`. Without it, those of the longest-attached worker or else of the last step."""
+        members = [(worker, self._fleet.group_of(worker.config)) for worker in workers]
+        sizes = Counter(group for _, group in members)
+        # Attached groups keep their places, so that a tab does not move under the pointer.
+        groups = [*sizes, *sorted(set(self._fleet.groups()) - set(sizes), key=lambda group: -group.last_step_s)]
+        chosen = next((group for group in groups if group.number == number), groups[0] if groups else None)
+        tabs = groups[:_MAX_TABS] if chosen in groups[:_MAX_TABS] else [*groups[: _MAX_TABS - 1], chosen]
+        troubled = [worker for worker in workers if worker.last_refusal or worker.warnings]
+        members.sort(key=lambda each: (not each[0].last_refusal, not each[0].warnings, each[1] is not chosen))
+        return TEMPLATES.get_template("debug.html").render(
+            chosen=chosen,
+            is_gone=number is not None and (chosen is None or chosen.number != number),
+            tabs=[(group, sizes[group]) for group in tabs if group],
+            num_groups=len(groups),
+            activity=chosen and chosen.activity(),
+            now_s=time.monotonic(),
+            latest=_latest(members, chosen),
+            members=members[:MAX_WORKERS_DRAWN],
+            num_workers=len(workers),
+            num_troubled=len(troubled),
+        )
+
+    def shapes(self) -> str:
+        histograms = (group.shapes for group in self._fleet.groups() if group.shapes.steps)
+        return json.dumps(shapes_document(histograms), separators=(",", ":"))
 
     def routes(self, workers: Callable[[], Sequence[Worker]]) -> APIRouter:
-        router = APIRouter(prefix="/debug")
+        router, pages, documents = APIRouter(prefix="/debug"), Renderings(), Renderings()
+
+        @router.get("", response_class=HTMLResponse)
+        def page(config: int | None = None) -> Response:
+            """Where the padding comes from."""
+            is_known = config is None or any(group.number == config for group in self._fleet.groups())
+            number = config if is_known else 0  # All unknown numbers share one rendering.
+            return HTMLResponse(pages.get(number, lambda: self.page(workers(), number)), headers=_HEADERS)
+
+        @router.get("/", include_in_schema=False)
+        async def without_slash() -> Response:
+            return RedirectResponse("../debug")  # The router's own redirect would lose a proxy's path prefix.
+
+        @router.get("/shapes")
+        def shapes() -> Response:
+            """For `slotwise tune`: how often each shape was needed, under each config."""
+
+            def settled() -> str:
+                workers()
+                return self.shapes()
+
+            return Response(documents.get(None, settled), media_type="application/json")
 
         @router.get("/workers")
         def describe_workers() -> Response:
             return JSONResponse({"workers": [worker.describe() for worker in workers()]})
 
         return router
+
+
+def _latest(members: Sequence[tuple[Worker, Group]], chosen: Group | None) -> tuple[int, Outline] | None:
+    """The last step of the group's worker whose step was counted last, or else of any that has run."""
+    steps = [(worker, worker.latest) for worker, group in members if group is chosen]
+    ran = [(worker.worker_id, outline) for worker, outline in steps if outline]
+    return next((each for each in ran if chosen and id(each[1]) == chosen.last_outline_id), ran[0] if ran else None)
