@@ -10,6 +10,7 @@ from typing import Any
 from slotwise.analysis.block_pool import BlockPool
 from slotwise.analysis.traces import HASH_BLOCK_TOKENS, TraceRequest
 from slotwise.client import Config
+from slotwise.planner.config import Config as BaseConfig
 from slotwise.planner.errors import ConfigError, FileError
 from slotwise.planner.profiles import PROFILES
 
@@ -29,22 +30,27 @@ class _Request:
     num_rejected: int | None = None  # Set if it had drafts in the step before.
     tables: list[list[int]] = field(default_factory=list)
 
-    def content(self, group: int, end: int) -> Hashable:
+    def content(self, group: int, end: int, hash_block_tokens: int) -> Hashable:
         """What a block that ends at token `end` holds. Tokens that no hash id covers are the request's own."""
-        hash_block = (end - 1) // HASH_BLOCK_TOKENS
+        hash_block = (end - 1) // hash_block_tokens
         if end <= self.trace.num_prompt_tokens and hash_block < len(self.trace.hash_ids):
             return group, self.trace.hash_ids[hash_block], end
         return group, self.id, end
 
 
 class Simulator:
-    def __init__(self, config: Config, trace: Sequence[TraceRequest]) -> None:
+    def __init__(
+        self, config: BaseConfig, trace: Sequence[TraceRequest], hash_block_tokens: int = HASH_BLOCK_TOKENS
+    ) -> None:
         self._config = config
+        self._hash_block_tokens = hash_block_tokens
         self._block_sizes = config.tokens_per_block
         self._pool = BlockPool(config.num_blocks, config.null_block)
         for request in trace:
             self._require_room_for(request)
         self._arriving = deque(_Request(f"r{index}", each, each.num_prompt_tokens) for index, each in enumerate(trace))
+        self.req_ids = [request.id for request in self._arriving]  # In the trace's order.
+        self._stopped: set[str] = set()
         self._waiting: deque[_Request] = deque()
         self._running: list[_Request] = []
         self._rng = random.Random(0)
@@ -72,6 +78,10 @@ class Simulator:
 
             self.clock_s += STEP_BASE_S + STEP_PER_TOKEN_S * (self._config.max_num_batched_tokens - self._budget)
             finished = self._run(entries)
+
+    def stop(self, req_id: str) -> None:
+        """End a request of the step in hand, short of its length in the trace."""
+        self._stopped.add(req_id)
 
     def _schedule_running(self) -> list[dict[str, Any]]:
         """One entry for each of the first running requests. The newest ones are preempted to make room."""
@@ -144,7 +154,7 @@ class Simulator:
             request.num_rejected = drafts - accepted if drafts and self._config.async_spec else None
             request.num_computed += entry["num_scheduled_tokens"] - (drafts - accepted)
             request.num_tokens = max(request.num_tokens, request.num_computed + 1)
-            if request.num_tokens == _length(request.trace):
+            if request.num_tokens == _length(request.trace) or request.id in self._stopped:
                 finished.append(request)
         for request in finished:
             self._running.remove(request)
@@ -179,7 +189,8 @@ class Simulator:
             return
         for group, size in enumerate(self._block_sizes):
             for column in range(request.num_remembered // size, num_tokens // size):
-                self._pool.remember(request.tables[group][column], request.content(group, (column + 1) * size))
+                content = request.content(group, (column + 1) * size, self._hash_block_tokens)
+                self._pool.remember(request.tables[group][column], content)
         request.num_remembered = num_tokens
 
     def _cached_prefix(self, request: _Request) -> tuple[int, list[list[int]]]:
@@ -188,7 +199,7 @@ class Simulator:
         for group, size in enumerate(self._block_sizes):
             table = []
             for end in range(size, num_cached + 1, size):
-                block = self._pool.find(request.content(group, end))
+                block = self._pool.find(request.content(group, end, self._hash_block_tokens))
                 if block is None:
                     break
                 table.append(block)
