@@ -1,0 +1,110 @@
+"""`vllm serve` on the paged worker, with the sidecar planning."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.commands import eventually
+from tests.paged.reference import MAX_TOKENS, expected, prompt_ids
+
+FALLBACK = "planning in this process"
+
+
+def total(sidecar, name):
+    return sum(value for key, value in sidecar.scrape().items() if key[0] == f"slotwise_{name}_total")
+
+
+def test_concurrent_calls_get_the_tokens_of_transformers_from_verified_plans(engine):
+    counters = "num_preemptions", "prefix_cache_hits", "generation_tokens"
+    before = {name: engine.metric(f"vllm:{name}_total") for name in counters}
+    tokens, padding = total(engine.driven, "tokens"), total(engine.driven, "padding_tokens")
+    fallbacks = engine.log.read_text().count(FALLBACK)
+
+    # One call of all the prompts reaches the scheduler together, so it must preempt however slow the machine is.
+    with ThreadPoolExecutor(1) as pool:
+        together = pool.submit(engine.post, prompt_ids())
+        assert engine.complete(prompt_ids()[:4]) == expected()[:4]
+    assert [choice["token_ids"] for choice in together.result().json()["choices"]] == expected()
+
+    def grown(name):
+        return engine.metric(f"vllm:{name}_total") - before[name]
+
+    eventually(lambda: grown("generation_tokens") == 20 * MAX_TOKENS)
+    assert grown("num_preemptions") > 0
+    assert grown("prefix_cache_hits") > 0
+    assert total(engine.driven, "tokens") - tokens > 20 * MAX_TOKENS
+    assert total(engine.driven, "padding_tokens") > padding
+    assert engine.log.read_text().count(FALLBACK) == fallbacks
+    eventually(lambda: total(engine.driven, "verified_steps") >= total(engine.driven, "steps"))
+    samples = engine.driven.scrape()
+    assert [samples["slotwise_verified_steps_total", result] for result in ("failed", "skipped")] == [0, 0]
+
+
+def test_a_seed_gives_the_same_sample_in_any_batch(engine):
+    prompt, warm = prompt_ids()[0], {"temperature": 1.5, "max_tokens": 4}
+    (alone,) = engine.complete([prompt], seed=1, **warm)
+    assert engine.complete([prompt] * 3, seed=1, **warm) == [alone] * 3
+    assert engine.complete([prompt], seed=2, **warm) != [alone] != [expected()[0][:4]]
+
+
+def test_each_filter_can_narrow_a_sample_to_the_likeliest_token(engine):
+    for narrow in {"top_k": 1}, {"top_p": 1e-9}, {"min_p": 1}:
+        assert engine.complete(prompt_ids()[:1], temperature=2, max_tokens=2, **narrow) == [expected()[0][:2]]
+
+
+def test_a_stop_token_ends_a_request(engine):
+    tokens = expected()[2]
+    assert engine.complete([prompt_ids()[2]], stop_token_ids=[tokens[1]]) == [tokens[: tokens.index(tokens[1]) + 1]]
+
+
+def test_what_the_worker_lacks_is_refused_by_name_and_the_engine_lives(engine):
+    lacking = {
+        "presence_penalty": 0.5,
+        "frequency_penalty": 0.5,
+        "repetition_penalty": 1.1,
+        "min_tokens": 2,
+        "logprobs": 0,
+        "prompt_logprobs": 0,
+        "logit_bias": {"11": 5},
+        "allowed_token_ids": [11],
+        "bad_words": ["rain"],
+        "structured_outputs": {"choice": ["yes", "no"]},
+    }
+    cases = [({name: value}, name) for name, value in lacking.items()]
+    cases += [({"vllm_xargs": {"a": 1}}, "extra_args"), ({"use_beam_search": True, "n": 2}, "logprobs")]
+    for fields, name in cases:
+        response = engine.post("Rain", **fields)
+        assert response.status_code == 400, fields
+        assert f"does not support {name}" in response.json()["error"]["message"]
+    assert "does not support min_tokens" in engine.post("Rain", min_tokens=2, stream=True).text
+    extreme = {"temperature": 1e-9, "top_k": 2**31 - 1, "seed": -(2**63), "logit_bias": {}, "max_tokens": 1}
+    assert engine.post("Rain", **extreme).status_code == 200
+    assert engine.post("Rain", **extreme | {"temperature": 2, "top_p": 0.999999}).status_code == 200
+
+
+def test_killing_the_sidecar_in_mid_generation_changes_no_token(engine):
+    max_tokens, generated = 24, "vllm:generation_tokens_total"
+    body = {"prompt": prompt_ids()[:3], "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
+
+    def was_killed_in_time():
+        outputs, fallbacks = [[], [], []], engine.log.read_text().count(FALLBACK)
+        at_kill, at_start = None, engine.metric(generated)
+        with engine.http.stream(
+            "POST", "/v1/completions", json=body | {"stream": True, "return_token_ids": True}
+        ) as sse:
+            for line in sse.iter_lines():
+                if line.startswith("data: {"):
+                    (choice,) = json.loads(line.removeprefix("data: "))["choices"]
+                    outputs[choice["index"]] += choice["token_ids"]
+                    if at_kill is None:
+                        engine.driven.process.kill()
+                        engine.driven.process.wait()
+                        at_kill = engine.metric(generated)
+        engine.restart_driven()
+        # The client looks for its sidecar only while steps come.
+        eventually(lambda: engine.complete(prompt_ids()[:1], max_tokens=1) and total(engine.driven, "steps"), 120, 0.5)
+        assert outputs == expected(max_tokens, 3)
+        assert engine.log.read_text().count(FALLBACK) > fallbacks
+        return at_kill - at_start < 2 * max_tokens
+
+    # Were this process held up until the engine had finished, the kill would prove nothing: then it is done again.
+    eventually(was_killed_in_time, timeout_s=300)
