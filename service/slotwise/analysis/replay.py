@@ -22,8 +22,8 @@ _TIMEOUT_S = 15
 
 def replay(workload: Workload, target: str | None, on_step: Callable[[], None]) -> tuple[dict[str, Any], Activity]:
     """The report in its JSON form, and its views. Without a target, a sidecar is started and its /metrics checked."""
-    config, verifier, activity = workload.config, Verifier(workload.config), Activity(workload.config)
-    tally = activity.tally
+    config, verifier, tally = workload.config, Verifier(workload.config), Tally()
+    activity = Activity(config)
     latencies_s: list[float] = []
     num_verified = 0
     with ExitStack() as stack:
@@ -40,8 +40,9 @@ def replay(workload: Workload, target: str | None, on_step: Callable[[], None]) 
             except VerificationError as error:
                 raise VerificationError(f"the plan of step {num_verified} is wrong: {error}") from None
             num_verified += 1
-            simulation = workload.simulation()
-            activity.add(outline_of(plan, config), simulation["seconds"] if simulation else None)
+            outline, simulation = outline_of(plan, config), workload.simulation()
+            tally.add(outline)
+            activity.add(outline, simulation["seconds"] if simulation else None)
             on_step()
         if sidecar:
             require_agreement(tally, sidecar.scrape())

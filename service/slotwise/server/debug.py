@@ -1,10 +1,9 @@
 """The routes under /debug, and what they remember."""
 
 import json
-import threading
 import time
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 
 from fastapi import APIRouter, Response
 from fastapi.responses import HTMLResponse, JSONResponse, RedirectResponse
@@ -12,49 +11,32 @@ from fastapi.responses import HTMLResponse, JSONResponse, RedirectResponse
 from slotwise.planner.config import Config
 from slotwise.planner.outline import Outline
 from slotwise.server.groups import Fleet, Group
+from slotwise.server.renderings import Renderings
 from slotwise.server.workers import Worker
 from slotwise.views.render import PAGE_POLICY, TEMPLATES
 from slotwise.views.shapes import shapes_document
 
 MAX_WORKERS_DRAWN = 32
 _MAX_TABS = 12
-_MAX_RENDERINGS = 256
-_REUSE_S = 1
-_REST_FACTOR = 20
 _HEADERS = {"Content-Security-Policy": PAGE_POLICY, "X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
-
-
-class Renderings:
-    """Rendering holds the GIL that planning needs. So each is reused for a second, and for longer if they are slow."""
-
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock = clock
-        self._turn = threading.Lock()  # Only viewers wait for it.
-        self._kept: OrderedDict[Hashable, tuple[float, bytes]] = OrderedDict()
-        self._rested_s = 0.0
-
-    def get(self, key: Hashable, render: Callable[[], str]) -> bytes:
-        with self._turn:
-            now = self._clock()
-            if key not in self._kept or now >= max(self._kept[key][0] + _REUSE_S, self._rested_s):
-                busy_s = time.thread_time()
-                self._kept[key] = now, render().encode(errors="backslashreplace")
-                self._rested_s = max(self._rested_s, now) + _REST_FACTOR * (time.thread_time() - busy_s)
-                self._kept.move_to_end(key)
-                if len(self._kept) > _MAX_RENDERINGS:
-                    self._kept.popitem(last=False)
-            return self._kept[key][1]
 
 
 class Debug:
     def __init__(self) -> None:
         self._fleet = Fleet()
+        # Compiled now, and not while workers wait for the GIL.
+        for name in ("debug", "base", "activity", "charts", "batch", "usage"):
+            TEMPLATES.get_template(f"{name}.html")
+
+    def prepare(self, config: Config) -> None:
+        """Do ahead what a worker's first `add` would. With very many buckets, that is too slow for a step."""
+        self._fleet.group_of(config)
 
     def add(self, config: Config, outline: Outline) -> None:
         """Called by each worker's own thread, after the reply, for every step that the metrics count."""
         self._fleet.group_of(config).add(outline)
 
-    def page(self, workers: Sequence[Worker], number: int | None = None) -> str:
+    def page(self, workers: Sequence[Worker], number: int | None = None) -> Iterator[str]:
         """The views of config `number`. Without it, those of the longest-attached worker or else of the last step."""
         members = [(worker, self._fleet.group_of(worker.config)) for worker in workers]
         sizes = Counter(group for _, group in members)
@@ -64,7 +46,7 @@ class Debug:
         tabs = groups[:_MAX_TABS] if chosen in groups[:_MAX_TABS] else [*groups[: _MAX_TABS - 1], chosen]
         troubled = [worker for worker in workers if worker.last_refusal or worker.warnings]
         members.sort(key=lambda each: (not each[0].last_refusal, not each[0].warnings, each[1] is not chosen))
-        return TEMPLATES.get_template("debug.html").render(
+        return TEMPLATES.get_template("debug.html").generate(
             chosen=chosen,
             is_gone=number is not None and (chosen is None or chosen.number != number),
             tabs=[(group, sizes[group]) for group in tabs if group],
@@ -78,8 +60,9 @@ class Debug:
         )
 
     def shapes(self) -> str:
-        histograms = (group.shapes for group in self._fleet.groups() if group.shapes.steps)
-        return json.dumps(shapes_document(histograms), separators=(",", ":"))
+        # The groups' configs are distinct already, and merging would be most of the work.
+        histograms = [group.shapes.to_dict() for group in self._fleet.groups() if group.shapes.steps]
+        return json.dumps(shapes_document([]) | {"histograms": histograms}, separators=(",", ":"))
 
     def routes(self, workers: Callable[[], Sequence[Worker]]) -> APIRouter:
         router, pages, documents = APIRouter(prefix="/debug"), Renderings(), Renderings()
@@ -99,9 +82,9 @@ class Debug:
         def shapes() -> Response:
             """For `slotwise tune`: how often each shape was needed, under each config."""
 
-            def settled() -> str:
+            def settled() -> Iterator[str]:
                 workers()
-                return self.shapes()
+                yield self.shapes()
 
             return Response(documents.get(None, settled), media_type="application/json")
 

@@ -2,12 +2,16 @@
 
 import copy
 import math
+from collections import defaultdict
+from operator import add
 from typing import NamedTuple
 
+from slotwise.planner.batch import Reason
 from slotwise.planner.config import Config
-from slotwise.planner.counts import COMPOSITIONS, PADDING_CAUSES, PHASES
+from slotwise.planner.counts import COMPOSITIONS, PADDING_CAUSES, PHASES, causes_of
 from slotwise.planner.outline import FlatPass, Outline, PaddedPass
 from slotwise.planner.stages.graph import Dispatcher
+from slotwise.planner.step import GraphMode
 from slotwise.planner.tally import Tally
 from slotwise.views.timeline import Timeline, Totals
 
@@ -22,6 +26,7 @@ SERIES = (
 _TOO_LARGE = ("above_max_capture_size", "no_decode_graph")
 
 Dimensions = tuple[int, ...]  # A bucket, or a capture size alone.
+_Kind = tuple[GraphMode, Reason | None, str | None, bool]  # Then the phase, if it missed, and whether over budget.
 
 
 class Uses(NamedTuple):
@@ -35,7 +40,6 @@ class Activity:
     def __init__(self, config: Config, window_s: float = math.inf) -> None:
         """The timeline keeps about the last `window_s`. Everything else is since the first step."""
         self.config = config
-        self.tally = Tally()
         self.timeline = Timeline(window_s)
         self.num_steps = 0
         self.is_timed = False
@@ -44,6 +48,12 @@ class Activity:
         self.num_unlisted = 0  # Passes whose shape came after the limit.
         self.most_padded: Outline | None = None
         self._most_padding = -1
+        # Plainer than a Tally, which takes twice as long to add to. The sidecar adds between a worker's steps.
+        num_counts = 2 * len(PHASES) + len(causes_of(config)) + len(PHASES) * (config.layout == "padded")
+        self._counts = (0,) * num_counts  # The fields of Counts, end to end.
+        self._steps: dict[str | None, int] = dict.fromkeys([*COMPOSITIONS, None], 0)
+        self._passes: dict[_Kind, int] = defaultdict(int)
+        self._decode_batch_tokens = 0
 
     def add(self, outline: Outline, at_s: float | None = None) -> None:
         """Give `at_s` for every step or for none. Without it, the timeline counts steps."""
@@ -52,13 +62,32 @@ class Activity:
             self.is_timed = at_s is not None
             self.timeline.advance(at, self.totals)
         self.num_steps += 1
-        self.tally.add(outline)
+        counts = outline.counts
+        self._counts = tuple(map(add, self._counts, sum(counts, ())))
+        self._steps[counts.composition] += 1
         for each in outline.passes:
-            self._add_use(each)
-        padding = sum(outline.counts.padding_tokens)
+            self._add_pass(each)
+        padding = sum(counts.padding_tokens)
         if padding > self._most_padding and outline.passes:
             rows = outline.rows()  # Taken now, or the outline would keep its plan and the worker's state alive.
             self.most_padded, self._most_padding = outline._replace(rows=lambda: rows), padding
+
+    @property
+    def tally(self) -> Tally:
+        """The totals so far, without swaps and histograms."""
+        tally, counts = Tally(), iter(self._counts)
+        for totals in (tally.tokens, tally.kv_blocks):
+            totals.update(zip(PHASES, counts, strict=False))
+        tally.padding_tokens.update(zip(causes_of(self.config), counts, strict=False))
+        tally.padding_kv_blocks.update(zip(PHASES, counts, strict=False))
+        tally.steps = {composition: self._steps[composition] for composition in COMPOSITIONS}
+        tally.decode_batch_tokens = self._decode_batch_tokens
+        for (graph_mode, reason, missed_phase, over_budget), count in self._passes.items():
+            tally.forward_passes[graph_mode, reason] += count
+            tally.over_budget += count * over_budget
+            if missed_phase:
+                tally.bucket_misses[missed_phase] += count
+        return tally
 
     def totals(self) -> Totals:
         """In the order of SERIES."""
@@ -76,25 +105,28 @@ class Activity:
     def copy(self) -> "Activity":
         """One to draw from while steps are still added to this one."""
         twin = copy.copy(self)
-        twin.tally = copy.copy(self.tally)
-        vars(twin.tally).update({name: copy.copy(value) for name, value in vars(self.tally).items()})
-        twin.timeline = self.timeline.copy()
+        twin._steps, twin._passes, twin.timeline = self._steps.copy(), self._passes.copy(), self.timeline.copy()
         twin.uses = {kind: Uses(each.warmed.copy(), each.missed.copy()) for kind, each in self.uses.items()}
         return twin
 
-    def _add_use(self, each: FlatPass | PaddedPass) -> None:
+    def _add_pass(self, each: FlatPass | PaddedPass) -> None:
         shape: Dimensions
         if isinstance(each, PaddedPass):
-            uses, shape, num_blocks = self.uses[each.phase][each.is_miss], each.shape, each.num_blocks
-        elif each.reason is None:
-            uses, shape, num_blocks = self.uses["flat"].warmed, (each.num_tokens_after_padding,), 0
-        elif each.reason in _TOO_LARGE:  # These come in every size, so they are kept by the next power of two.
-            uses, shape, num_blocks = self.uses["flat"].missed, (1 << (each.num_tokens - 1).bit_length(),), 0
+            graph_mode, reason, _, num_tokens, phase, _, shape, num_blocks, is_miss, over_budget = each
+            self._passes[graph_mode, reason, phase if is_miss else None, over_budget] += 1
+            self._decode_batch_tokens += num_tokens if phase == "decode" else 0
+            uses = self.uses[phase][is_miss]
         else:
-            return
+            graph_mode, reason, _, num_tokens, size, _ = each
+            self._passes[graph_mode, reason, None, False] += 1
+            if reason and reason not in _TOO_LARGE:
+                return
+            # Those without a graph come in every size, so they are kept by the next power of two.
+            shape, num_blocks = (1 << (num_tokens - 1).bit_length() if reason else size,), 0
+            uses = self.uses["flat"][bool(reason)]
         passes, tokens, blocks = uses.get(shape, (0, 0, 0))
         if passes or len(uses) < MAX_SHAPES:
-            uses[shape] = passes + 1, tokens + each.num_tokens, blocks + num_blocks
+            uses[shape] = passes + 1, tokens + num_tokens, blocks + num_blocks
         else:
             self.num_unlisted += 1
 

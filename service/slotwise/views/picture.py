@@ -93,7 +93,9 @@ def _draw(outlined: FlatPass | PaddedPass, rows: list[Row], counts: Counts, conf
         total=total,
         boxes=boxes,
         cell_edges="".join(cell_edges),
-        run_edges="".join(f"M{box.x} {box.y}v{line_height}" for box in starts if box.run.kind != "padding"),
+        run_edges="".join(
+            f"M{box.x} {box.y}v{line_height}" for box in starts if box.run.kind not in ("decode", "padding")
+        ),
         line_height=line_height,
         height=height,
         tokens_per_cell=per_cell,

@@ -6,15 +6,16 @@ from slotwise.planner.batch import Reason
 from slotwise.planner.counts import causes_of
 from slotwise.views.activity import Activity
 
-# What each cause of padding is, and what lowers it.
+_TUNE = "`slotwise tune` fits the buckets to this load."
+# What each cause of padding is, and what lowers it. Backticks enclose code.
 CAUSES = {
-    "graph": ("up to the next capture size", "Fit the capture sizes to this load with slotwise tune."),
+    "graph": ("up to the next capture size", "`slotwise tune` fits capture sizes to this load."),
     "data_parallel": ("to match other data-parallel ranks", "Spread the load more evenly over the ranks."),
-    "prefill_alignment": ("to split prefills evenly over PCP ranks", "A smaller pcp_size pads short prompts less."),
+    "prefill_alignment": ("to split prefills evenly over PCP ranks", "A smaller `pcp_size` pads short prompts less."),
     "decode_duplication": ("decodes repeated on each PCP rank", "Run decodes on workers without PCP."),
-    "query_length": ("behind a prompt, up to its bucket", "Fit the buckets to this load with slotwise tune."),
-    "prefill_pad_rows": ("empty rows in prefill batches", "Fit the buckets to this load with slotwise tune."),
-    "decode_pad_rows": ("empty rows in decode batches", "Fit the buckets to this load with slotwise tune."),
+    "query_length": ("behind a prompt, up to its bucket", _TUNE),
+    "prefill_pad_rows": ("empty rows in prefill batches", _TUNE),
+    "decode_pad_rows": ("empty rows in decode batches", _TUNE),
 }
 REASONS: dict[Reason, str] = {
     "graphs_disabled": "Graphs are turned off, or there are no capture sizes.",
@@ -49,7 +50,8 @@ class Summary(NamedTuple):
 
 
 def summary_of(activity: Activity) -> Summary:
-    tally, wastes = activity.tally, activity.tally.waste(activity.config)
+    tally = activity.tally
+    wastes = tally.waste(activity.config)
     real, padding = sum(tally.tokens.values()), sum(tally.padding_tokens.values())
     num_passes = sum(tally.forward_passes.values())
     reasons = {str(reason): count for (_, reason), count in tally.forward_passes.items() if reason and count}

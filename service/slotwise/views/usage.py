@@ -1,6 +1,7 @@
 """Which buckets or capture sizes are used, unused and missed."""
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Sequence
 from heapq import nlargest
 from itertools import groupby
@@ -52,13 +53,15 @@ def usage_of(activity: Activity) -> list[Usage]:
 
 def _usage(kind: str, warmed: Sequence[Dimensions], uses: Uses) -> Usage:
     """Its cost does not grow with the number of warmed shapes."""
-    # A contiguous block list is cut off at the cache's size, so its bucket may be the next one up.
-    used = {warmed[bisect_left(warmed, shape)]: use[0] for shape, use in uses.warmed.items()}
+    used: Counter[Dimensions] = Counter()
+    for shape, use in uses.warmed.items():
+        # A contiguous block list is cut off at the cache's size, so its bucket may be the next one up.
+        used[warmed[bisect_left(warmed, shape)]] += use[0]
     missed = {shape: use[0] for shape, use in uses.missed.items()}
     total = sum(used.values()) + sum(missed.values())
 
     def chip(shape: Dimensions) -> Chip:
-        passes = used.get(shape, 0)
+        passes = used[shape]
         state = "hot" if 10 * passes >= total else "common" if 100 * passes >= total else "rare"
         return Chip(shape, state if passes else "unused", passes)
 
@@ -69,8 +72,8 @@ def _usage(kind: str, warmed: Sequence[Dimensions], uses: Uses) -> Usage:
     lines = sorted(nlargest(_MAX_LINES, lines, key=lambda line: sum(each.passes for each in line[1])))
     num_hidden = len(warmed) + len(missed) - sum(len(line) for _, line in lines)
 
-    ran = uses.warmed if kind == "flat" else uses.warmed | uses.missed
-    costs = (_cost(kind, shape, *use) for shape, use in ran.items())
+    ran = [*uses.warmed.items(), *(() if kind == "flat" else uses.missed.items())]
+    costs = (_cost(kind, shape, *use) for shape, use in ran)
     padded = [cost for cost in costs if cost.padding_tokens or cost.padding_blocks]
     tokens, blocks = sum(cost.padding_tokens for cost in padded), sum(cost.padding_blocks for cost in padded)
     costliest = nlargest(

@@ -10,9 +10,13 @@ function show(state, text) {
 
 function update(main, fresh) {
   const focused = document.activeElement.id;
+  // The latest step changes height. Its place only grows, so that what is below it stays still.
+  const [before, after] = [main, fresh].map((each) => each.querySelector("#batches"));
+  const height = before?.offsetHeight;
   const ids = (parent) => [...parent.children].map((child) => child.id).join();
   if (ids(main) !== ids(fresh)) main.replaceChildren(...fresh.children);
   else [...fresh.children].forEach((part, index) => part.isEqualNode(main.children[index]) || main.children[index].replaceWith(part));
+  if (before && after) main.querySelector("#batches").style.minHeight = `${height}px`;
   if (focused) document.getElementById(focused)?.focus({ preventScroll: true });
 }
 
@@ -37,6 +41,7 @@ async function keepRefreshing() {
   setTimeout(keepRefreshing, 1500);
 }
 
+addEventListener("resize", () => document.getElementById("batches")?.style.removeProperty("min-height"));
 button.hidden = false;
 button.addEventListener("click", () => {
   paused = !paused;

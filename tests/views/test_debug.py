@@ -1,0 +1,130 @@
+"""What the sidecar remembers for /debug, and what drawing it may cost."""
+
+import gc
+import json
+import re
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+
+from slotwise.client import connect
+from slotwise.server.debug import MAX_WORKERS_DRAWN, Debug
+from slotwise.server.groups import MAX_RETIRED
+from slotwise.server.renderings import Renderings
+from slotwise.views.shapes import read_shapes_document
+from tests.cases import config, step
+from tests.commands import eventually
+from tests.views.pages import outline, part, prompt, worker
+
+
+def page(debug, *workers, number=None):
+    return "".join(debug.page(workers, number))
+
+
+def steps_by_model(debug):
+    return {each.config.model: each.steps for each in read_shapes_document(json.loads(debug.shapes()))}
+
+
+def test_workers_that_differ_only_in_identity_share_a_histogram():
+    debug = Debug()
+    for fields in ({"engine_id": "a"}, {"engine_id": "b", "rank": 3}, {"model": "other"}):
+        settings = config(**fields)
+        debug.add(settings, outline(settings, prompt()))
+    debug.prepare(config(model="idle"))
+    assert steps_by_model(debug) == {"": 2, "other": 1}
+
+
+def test_the_latest_configs_outlive_their_workers_and_attached_ones_always_stay():
+    debug, attached = Debug(), config(model="attached")
+    outlined = outline(config(), prompt())
+    debug.add(attached, outlined)
+    for number in range(3 * MAX_RETIRED):
+        debug.add(config(model=str(number)), outlined)
+    assert set(steps_by_model(debug)) == {"attached", *map(str, range(2 * MAX_RETIRED, 3 * MAX_RETIRED))}
+    assert "no longer has the config" in page(debug, number=2)
+
+
+def test_nothing_keeps_the_plan_of_a_worker_that_has_left():
+    debug, settings = Debug(), config()
+    debug.add(settings, outline(settings, prompt("kept-as-text")))
+    held = weakref.ref(settings)
+    del settings
+    gc.collect()
+    assert held() is None
+    assert "kept-as-text" in part(page(debug), "most-padded")
+
+
+def test_the_latest_step_is_of_the_worker_that_ran_last():
+    debug = Debug()
+    workers = [worker(number, config(engine_id=str(number)), mode="observe") for number in (1, 2, 3)]
+    assert part(page(debug, *workers), "summary").startswith("No steps yet")
+    for each in (workers[0], workers[2], workers[1]):
+        each.latest = outline(each.config, prompt(f"of-{each.worker_id}"))
+        debug.add(each.config, each.latest)
+    html = page(debug, *workers)
+    assert re.match(r"Latest step worker 2: 3 real \+ 1 padding .* of-2", part(html, "latest"))
+    assert part(html, "worker-2").startswith("2 observed")
+
+
+def test_a_page_stays_small_with_many_workers_and_buckets():
+    buckets = list(product(range(1, 129), [1], range(1, 129)))
+    debug, settings = Debug(), config(profile="gaudi", decode_buckets=buckets)
+    debug.add(settings, outline(settings, prompt()))
+    workers = [worker(n, config(model=f"{n}{'m' * 500}") if n else settings) for n in range(128)]
+    workers[-1].last_refusal = "no " * 10_000
+    html = page(debug, *workers)
+    assert len(html) < 70_000
+    assert html.count('<tr id="worker-') == MAX_WORKERS_DRAWN
+    assert "Last refusal" in html
+    assert "0 used, 16,384 unused" in part(html, "shapes-decode")
+
+
+def test_steps_from_many_threads_are_all_counted_while_pages_are_drawn():
+    debug, outlined = Debug(), outline(config(), prompt())
+
+    def run(number):
+        settings = config(engine_id=str(number))
+        for _ in range(2000):
+            debug.add(settings, outlined)
+
+    with ThreadPoolExecutor(4) as pool:
+        running = [pool.submit(run, number) for number in range(4)]
+        eventually(lambda: page(debug) and all(each.done() for each in running), interval_s=0)
+    assert part(page(debug), "cause-graph").endswith("8,000 25.0%")
+    assert steps_by_model(debug) == {"": 8000}
+
+
+def test_viewers_share_a_rendering_for_a_second_and_a_slow_one_for_longer(monkeypatch):
+    now, busy = [0.0], [0.0]
+    monkeypatch.setattr(time, "thread_time", lambda: busy[0])
+    renderings = Renderings(lambda: now[0])
+
+    def view(at_s, cost_s=0.0):
+        def render():
+            busy[0] += cost_s
+            yield str(at_s)
+
+        now[0] = at_s
+        return float(renderings.get("page", render))
+
+    assert [view(0), view(0.9), view(1), view(1.5), view(2, cost_s=0.5), view(11), view(12)] == [0, 0, 1, 1, 2, 2, 12]
+
+
+def test_a_sidecar_serves_the_shapes_of_a_worker_that_has_left(sidecar, http):
+    with connect(sidecar.target, config(model="shapes-route"), fallback=False, timeout_s=30) as planner:
+        planner.plan(step(prompt()))
+
+    def served():
+        histograms = read_shapes_document(http.get("/debug/shapes").json())
+        return [each for each in histograms if each.config.model == "shapes-route"]
+
+    (histogram,) = eventually(served)
+    assert [(cell.query, cell.passes) for cell in histogram.cells("general")] == [(3, 1)]
+
+
+def test_the_page_forbids_everything_from_outside(http):
+    policy = dict(each.split(" ", 1) for each in http.get("/debug").headers["content-security-policy"].split("; "))
+    assert policy["default-src"] == policy["frame-ancestors"] == "'none'"
+    assert all(re.fullmatch(r"'none'|'self'|data:|'sha256-\S+'", sources) for sources in policy.values())
+    assert [http.get("/debug", params={"config": number}).status_code for number in ("x", 10**30)] == [422, 200]
