@@ -1,0 +1,86 @@
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: slotwise
+spec:
+  groups:
+    - name: slotwise-padding
+      rules:
+        # Each ratio has a floor under its denominator, so that an idle pod's few steps raise nothing.
+        - alert: SlotwiseHighTokenWaste
+          expr: |
+            sum by (namespace, pod) (rate(slotwise_padding_tokens_total[10m]))
+              / (
+                sum by (namespace, pod) (rate(slotwise_padding_tokens_total[10m]))
+                  + sum by (namespace, pod) (rate(slotwise_tokens_total[10m]))
+                > 100
+              ) > 0.25
+          for: 30m
+          labels: {severity: info}
+          annotations:
+            summary: "{{ $value | humanizePercentage }} of the tokens in {{ $labels.pod }} are padding."
+        - alert: SlotwiseHighBlockWaste
+          expr: |
+            sum by (namespace, pod) (rate(slotwise_padding_kv_blocks_total{phase="decode"}[10m]))
+              / (
+                sum by (namespace, pod) (rate(slotwise_padding_kv_blocks_total{phase="decode"}[10m]))
+                  + sum by (namespace, pod) (rate(slotwise_kv_blocks_total{phase="decode"}[10m]))
+                > 100
+              ) > 0.25
+          for: 30m
+          labels: {severity: info}
+          annotations:
+            summary: "{{ $value | humanizePercentage }} of the blocks that decodes read in {{ $labels.pod }} are padding."
+        - alert: SlotwiseBucketMisses
+          expr: sum by (namespace, pod, phase) (increase(slotwise_bucket_misses_total[10m])) > 0
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: "{{ $labels.pod }} keeps running {{ $labels.phase }} shapes that it did not warm."
+        # Passes are not counted by phase, and a large prefill without a graph is normal. So this takes two lower bounds:
+        # decode steps beyond all the passes that had a graph (or never could), and passes that lacked a decode graph.
+        - alert: SlotwiseDecodesWithoutGraph
+          expr: |
+            (
+              sum by (namespace, pod) (rate(slotwise_steps_total{composition="decode_only"}[10m]))
+                - sum by (namespace, pod) (rate(slotwise_forward_passes_total{reason=~"none|graphs_disabled"}[10m]))
+              > sum by (namespace, pod) (rate(slotwise_forward_passes_total{reason="no_decode_graph"}[10m]))
+              or sum by (namespace, pod) (rate(slotwise_forward_passes_total{reason="no_decode_graph"}[10m]))
+            ) / (sum by (namespace, pod) (rate(slotwise_steps_total{composition="decode_only"}[10m])) > 1) > 0.05
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: "At least {{ $value | humanizePercentage }} of the decode steps in {{ $labels.pod }} have no graph."
+    - name: slotwise-health
+      rules:
+        - alert: SlotwiseDown
+          expr: max by (namespace, pod) (up{container="slotwise"}) == 0
+          for: 3m
+          labels: {severity: warning}
+          annotations:
+            summary: "Slotwise in {{ $labels.pod }} does not answer. Its workers plan alone, or go unobserved."
+        - alert: SlotwiseFallback
+          expr: sum by (namespace, pod) (increase(slotwise_fallback_steps_total[10m])) > 0
+          labels: {severity: warning}
+          annotations:
+            summary: "Workers in {{ $labels.pod }} have planned steps without the sidecar."
+        # No rate: a failure before the first scrape would show no increase.
+        - alert: SlotwiseVerifierFailure
+          expr: sum by (namespace, pod) (slotwise_verified_steps_total{result="failed"}) > 0
+          labels: {severity: critical}
+          annotations:
+            summary: "A plan in {{ $labels.pod }} failed verification. The sidecar's log has the step."
+        - alert: SlotwiseNoWorkers
+          expr: sum by (namespace, pod) (slotwise_workers) == 0
+          for: 2h
+          labels: {severity: info}
+          annotations:
+            summary: "No worker is attached to Slotwise in {{ $labels.pod }}."
+        - alert: SlotwiseObservationsLost
+          expr: |
+            sum by (namespace, pod) (rate(slotwise_observed_steps_total{result!="counted"}[10m]))
+              / sum by (namespace, pod) (rate(slotwise_observed_steps_total[10m])) > 0.05
+          for: 15m
+          labels: {severity: info}
+          annotations:
+            summary: "{{ $value | humanizePercentage }} of the steps reported to {{ $labels.pod }} are not counted."

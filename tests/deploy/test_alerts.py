@@ -1,0 +1,118 @@
+"""Each alert, run by promtool on pods that should raise it and pods that should not."""
+
+import pytest
+
+from tests.commands import needs
+from tests.deploy.monitoring import ALERTS, per_second, run_rule_tests, series
+
+pytestmark = needs("promtool")
+
+
+def tokens(real, padding):
+    return {
+        'slotwise_tokens_total{phase="decode"}': per_second(real / 2),
+        'slotwise_tokens_total{phase="prefill"}': per_second(real / 2),
+        'slotwise_padding_tokens_total{cause="graph"}': per_second(padding),
+    }
+
+
+def blocks(real, padding, phase="decode"):
+    return {
+        f'slotwise_kv_blocks_total{{phase="{phase}"}}': per_second(real),
+        f'slotwise_padding_kv_blocks_total{{phase="{phase}"}}': per_second(padding),
+    }
+
+
+def passes(decode_steps, **by_reason):
+    rates = {"none": 0, "graphs_disabled": 0, "no_decode_graph": 0} | by_reason
+    counters = {f'slotwise_forward_passes_total{{reason="{why}"}}': per_second(rate) for why, rate in rates.items()}
+    return counters | {'slotwise_steps_total{composition="decode_only"}': per_second(decode_steps)}
+
+
+def observed(**by_result):
+    return {f'slotwise_observed_steps_total{{result="{key}"}}': per_second(rate) for key, rate in by_result.items()}
+
+
+MISSES, FALLBACK = 'slotwise_bucket_misses_total{phase="decode"}', "slotwise_fallback_steps_total"
+UP, FAILED = 'up{container="slotwise"}', 'slotwise_verified_steps_total{result="failed"}'
+# Alert: the minute to look at, the pods that raise it with their summaries, and the pods that stay quiet.
+CASES = {
+    "SlotwiseHighTokenWaste": (
+        45,
+        [(tokens(700, 300), "30% of the tokens in loud-0 are padding.")],
+        [tokens(800, 200), tokens(6, 4), tokens(0, 0)],
+    ),
+    "SlotwiseHighBlockWaste": (
+        45,
+        [(blocks(600, 400), "40% of the blocks that decodes read in loud-0 are padding.")],
+        [blocks(800, 200), blocks(6, 4), blocks(600, 400, "extend")],
+    ),
+    "SlotwiseBucketMisses": (
+        30,
+        [({MISSES: per_second(1)}, "loud-0 keeps running decode shapes that it did not warm.")],
+        [{MISSES: "5+0x60"}, {MISSES: "0+0x25 1+0x30"}],
+    ),
+    "SlotwiseDecodesWithoutGraph": (
+        30,
+        [
+            (
+                passes(50, none=30, above_max_capture_size=25),
+                "At least 40% of the decode steps in loud-0 have no graph.",
+            ),
+            (passes(50, none=60, no_decode_graph=5), "At least 10% of the decode steps in loud-1 have no graph."),
+        ],
+        [
+            passes(50, none=50, above_max_capture_size=40),
+            passes(50, graphs_disabled=60),
+            passes(0.5, no_decode_graph=0.5),
+        ],
+    ),
+    "SlotwiseDown": (
+        10,
+        [({UP: "1 1 0+0x20"}, "Slotwise in loud-0 does not answer. Its workers plan alone, or go unobserved.")],
+        [{UP: "1+0x8 0 0 1"}, {'up{container="vllm"}': "0+0x20"}],
+    ),
+    "SlotwiseFallback": (
+        20,
+        [
+            ({FALLBACK: "0+0x15 40+0x10"}, "Workers in loud-0 have planned steps without the sidecar."),
+            ({FALLBACK: "90+0x15 _ 40+0x10"}, "Workers in loud-1 have planned steps without the sidecar."),
+        ],
+        [{FALLBACK: "0 0 40+0x30"}],
+    ),
+    "SlotwiseVerifierFailure": (
+        20,
+        [({FAILED: "1+0x30"}, "A plan in loud-0 failed verification. The sidecar's log has the step.")],
+        [{FAILED: "0+0x30", FAILED.replace("failed", "skipped"): per_second(1)}],
+    ),
+    "SlotwiseNoWorkers": (
+        150,
+        [({"slotwise_workers": "0+0x180"}, "No worker is attached to Slotwise in loud-0.")],
+        [{"slotwise_workers": "8+0x180"}, {"slotwise_workers": "8+0x60 0+0x120"}],
+    ),
+    "SlotwiseObservationsLost": (
+        30,
+        [(observed(counted=80, dropped=15, refused=5), "20% of the steps reported to loud-0 are not counted.")],
+        [observed(counted=99, dropped=1), observed(counted=0, dropped=0)],
+    ),
+}
+
+
+@pytest.mark.parametrize("alert", ALERTS)
+def test_an_alert_fires_for_the_right_pods_only(tmp_path, alert):
+    minute, loud, quiet = CASES[alert]
+    pods = {f"loud-{index}": each for index, (each, _) in enumerate(loud)}
+    pods |= {f"quiet-{index}": each for index, each in enumerate(quiet)}
+    labels = {"namespace": "llm", **ALERTS[alert]["labels"]}
+    if alert == "SlotwiseBucketMisses":
+        labels["phase"] = "decode"
+    expected = [
+        {"exp_labels": labels | {"pod": f"loud-{index}"}, "exp_annotations": {"summary": summary}}
+        for index, (_, summary) in enumerate(loud)
+    ]
+    test = {
+        "interval": "1m",
+        "input_series": [series(pod, *item) for pod, each in pods.items() for item in each.items()],
+        "alert_rule_test": [{"eval_time": f"{minute}m", "alertname": alert, "exp_alerts": expected}],
+    }
+    run_rule_tests(tmp_path, test)
