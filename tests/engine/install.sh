@@ -1,19 +1,22 @@
 #!/usr/bin/env bash
-# Makes a virtual environment with Slotwise and enough of vLLM to run its host code on a CPU (about 3.4 GB).
+# Makes a virtual environment with Slotwise and enough of vLLM to run on a CPU (about 3 GB).
+# Fails if installing Slotwise changes the version of any package that was there.
 set -euo pipefail
 
 venv=${1:?usage: install.sh VENV}
 "${PYTHON:-python3}" -m venv "$venv"
 python=$(cd "$venv" && pwd)/bin/python
 cd "$(dirname "$0")/../.."
+scratch=$(mktemp -d)
+trap 'rm -r "$scratch"' EXIT
 
-"$python" -m pip install torch==2.13.0
+# Most of these modules are never imported, so Python is left to compile those that are.
+install() { "$python" -m pip install --quiet --disable-pip-version-check --no-compile --no-warn-conflicts "$@"; }
+versions() { "$python" -m pip freeze --all --exclude slotwise | sort; }
+
 # With its dependencies, vLLM would bring another torch and its GPU libraries.
-"$python" -m pip install --no-deps vllm==0.33.0
-
-requirements=$(mktemp)
-trap 'rm -f "$requirements"' EXIT
-"$python" - >"$requirements" <<'PYTHON'
+install --no-deps vllm==0.33.0
+"$python" - >"$scratch/requirements" <<'PYTHON'
 from importlib.metadata import requires
 
 LEFT_OUT = (
@@ -24,6 +27,15 @@ for requirement in requires("vllm"):
     if "extra ==" not in requirement and not requirement.startswith(LEFT_OUT):
         print(requirement)
 PYTHON
-# torch is named again so that no requirement moves it. Triton would otherwise come only by way of xgrammar.
-"$python" -m pip install --requirement "$requirements" torch==2.13.0 triton matplotlib
-"$python" -m pip install --editable '.[test]'
+# Triton would otherwise come only by way of xgrammar.
+install --requirement "$scratch/requirements" torch==2.13.0 triton matplotlib
+
+versions >"$scratch/before"
+install --editable '.[paged,test]'
+versions >"$scratch/after"
+changed=$(comm -23 "$scratch/before" "$scratch/after")
+if [ -n "$changed" ]; then
+    printf 'Installing Slotwise replaced these:\n%s\n' "$changed" >&2
+    exit 1
+fi
+echo "Installing Slotwise kept the versions of all $(wc -l <"$scratch/before") packages."

@@ -1,0 +1,69 @@
+"""What would cost an engine's start for each case, tried on vLLM's real objects in this process."""
+
+from importlib.util import find_spec
+
+import pytest
+
+from slotwise.client import Config, ConfigError
+
+pytestmark = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM: see tests/engine/install.sh")
+
+
+@pytest.fixture
+def vllm_config():
+    from tests.benchmarks.peer.host import vllm_config
+
+    settings = Config(num_blocks=64, max_model_len=128).to_dict()
+    return vllm_config(settings | {"prefix_caching": True, "async_scheduling": False}, v2=False)
+
+
+@pytest.fixture
+def platform(vllm_config):
+    from slotwise.vllm.drive.host import DrivePlatform
+
+    DrivePlatform.check_and_update_config(vllm_config)
+    return DrivePlatform
+
+
+def test_options_that_the_worker_lacks_are_all_named(platform, vllm_config):
+    from vllm.config import LoRAConfig
+
+    vllm_config.lora_config = LoRAConfig()
+    vllm_config.cache_config.cache_dtype = "fp8"
+    vllm_config.parallel_config.data_parallel_size = 2
+    with pytest.raises(ConfigError, match=r"does not support more than one rank, --enable-lora, --kv-cache-dtype$"):
+        platform.check_and_update_config(vllm_config)
+
+
+def test_a_token_that_only_the_tokenizer_has_is_refused(platform, vllm_config):
+    from vllm.exceptions import VLLMValidationError
+    from vllm.sampling_params import SamplingParams
+
+    size = vllm_config.model_config.get_vocab_size()
+    platform.validate_request({"prompt_token_ids": [size - 1]}, SamplingParams())
+    with pytest.raises(VLLMValidationError, match=f"has no token {size}"):
+        platform.validate_request({"prompt_token_ids": [1, size]}, SamplingParams())
+
+
+@pytest.mark.usefixtures("vllm_config")
+@pytest.mark.parametrize(
+    "settings",
+    [{"temperature": 0.5}, {"top_k": 3}, {"top_p": 0.7}, {"min_p": 0.3}, {"temperature": 2, "top_k": 5, "top_p": 0.6}],
+    ids=str,
+)
+def test_samples_follow_the_distribution_of_vllms_own_filters(settings):
+    import torch
+    from vllm.sampling_params import SamplingParams
+    from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
+
+    from slotwise.vllm.drive.sampling import sample
+
+    params, logits = SamplingParams(seed=0, **settings), torch.tensor([0.2, 2.0, -1.0, 1.4, 0.9, 0.0, 0.5, -0.4])
+    scaled = logits / params.temperature
+    scaled[scaled.exp() < params.min_p * scaled.exp().max()] = -torch.inf
+    top_k, top_p = torch.tensor([params.top_k or len(logits)]), torch.tensor([params.top_p])
+    expected = apply_top_k_top_p_pytorch(scaled[None], top_k, top_p)[0].softmax(0)
+
+    drawn = torch.tensor([sample(params, position, logits) for position in range(1000)]).bincount(minlength=8) / 1000
+    assert drawn.tolist() == pytest.approx(expected.tolist(), abs=0.05)
+    assert not drawn[expected == 0].any()
