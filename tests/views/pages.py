@@ -14,9 +14,9 @@ HOSTILE = (
 )
 
 
-def outline(config, *requests):
+def outline(config, *requests, **fields):
     with connect("embedded", config) as planner:
-        return outline_of(planner.plan(step(*requests)), config)
+        return outline_of(planner.plan(step(*requests, **fields)), config)
 
 
 def prompt(req_id="a", length=3, first_block=1):

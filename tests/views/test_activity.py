@@ -96,6 +96,19 @@ def test_sizes_are_used_unused_or_missed():
     assert part(html, "reason-above_max_capture_size").endswith("2 40.0%")
 
 
+@pytest.mark.parametrize("profile", ["cuda", "ascend"])
+def test_an_idle_data_parallel_rank_is_all_padding(profile):
+    settings = config(profile=profile, capture_sizes=[4])
+    activity = Activity(settings)
+    activity.add(outline(settings))
+    assert part(render_report(activity, "idle"), "summary").startswith("No steps yet")
+    for size, mode in ((0, "NONE"), (4, "FULL")):
+        activity.add(outline(settings, agreed={"num_tokens": size, "graph_mode": mode}))
+        html = render_report(activity, "idle")
+    assert part(html, "cause-data_parallel").endswith("4 100.0%")
+    assert "4 tokens for 0 requests" in part(html, "most-padded")
+
+
 def test_shapes_past_the_limit_are_counted_and_not_kept(monkeypatch):
     monkeypatch.setattr(activities, "MAX_SHAPES", 2)
     settings = config(profile="gaudi", bucketing={"strategy": "none"})

@@ -95,13 +95,13 @@ def watch_a_fleet(browser, sidecar, base, workers):
 
     running = []
     for settings, model in zip(FLEET, HOSTILE, strict=True):
-        workload = load_workload(None, settings | {"model": model}, 40)
+        workload = load_workload(None, settings | {"model": model}, None)
         planner = workers.enter_context(connect(sidecar.target, workload.config, fallback=False, timeout_s=30))
         running.append((planner, workload.steps()))
 
     def run_and_count():
         for planner, steps in running:
-            for each in islice(steps, 10):
+            for each in islice(steps, 15):
                 planner.plan(each.step)
         return sum(map(number, texts(browser, "#worker-1 .figure")))
 
@@ -159,4 +159,4 @@ def test_the_page_and_a_report_in_one_browser(tmp_path):
             sidecar.process.terminate()
             until(lambda: texts(browser, "#status")[0].startswith("Stale"))
             browser.find_element("id", "pause").click()
-            assert texts(browser, "#pause") == ["Resume"]
+            assert texts(browser, "#status, #pause") == ["Paused", "Resume"]

@@ -41,6 +41,7 @@ class Drawing(NamedTuple):
     boxes: list[Box]
     cell_edges: str  # An SVG path, as the next.
     run_edges: str
+    cell_width: float
     line_height: int
     height: int
     tokens_per_cell: int
@@ -96,6 +97,7 @@ def _draw(outlined: FlatPass | PaddedPass, rows: list[Row], counts: Counts, conf
         run_edges="".join(
             f"M{box.x} {box.y}v{line_height}" for box in starts if box.run.kind not in ("decode", "padding")
         ),
+        cell_width=cell_width,
         line_height=line_height,
         height=height,
         tokens_per_cell=per_cell,

@@ -6,10 +6,10 @@ from slotwise.planner.batch import Reason
 from slotwise.planner.counts import causes_of
 from slotwise.views.activity import Activity
 
-_TUNE = "`slotwise tune` fits the buckets to this load."
+_TUNE = "Fit the buckets to this load with `slotwise tune`."
 # What each cause of padding is, and what lowers it. Backticks enclose code.
 CAUSES = {
-    "graph": ("up to the next capture size", "`slotwise tune` fits capture sizes to this load."),
+    "graph": ("up to the next capture size", "Fit the capture sizes to this load with `slotwise tune`."),
     "data_parallel": ("to match other data-parallel ranks", "Spread the load more evenly over the ranks."),
     "prefill_alignment": ("to split prefills evenly over PCP ranks", "A smaller `pcp_size` pads short prompts less."),
     "decode_duplication": ("decodes repeated on each PCP rank", "Run decodes on workers without PCP."),
@@ -38,6 +38,7 @@ class Part(NamedTuple):
 class Summary(NamedTuple):
     waste: float
     num_steps: int
+    compositions: list[Part]
     num_passes: int
     real: int
     padding: int
@@ -58,6 +59,7 @@ def summary_of(activity: Activity) -> Summary:
     return Summary(
         waste=wastes["tokens"],
         num_steps=sum(tally.steps.values()),
+        compositions=_parts(tally.steps, sum(tally.steps.values())),
         num_passes=num_passes,
         real=real,
         padding=padding,

@@ -4,6 +4,7 @@ const button = document.getElementById("pause");
 let paused = false;
 
 function show(state, text) {
+  if (paused) [state, text] = ["held", "Paused"];
   status.className = state;
   if (status.textContent !== text) status.textContent = text;
 }
@@ -46,8 +47,8 @@ button.hidden = false;
 button.addEventListener("click", () => {
   paused = !paused;
   button.textContent = paused ? "Resume" : "Pause";
-  if (paused) show("held", "Paused");
-  else refresh();
+  show("held", "Resuming");
+  refresh();
 });
 show("live", "Live");
 setTimeout(keepRefreshing, 1500);
