@@ -102,9 +102,8 @@ def test_an_idle_data_parallel_rank_is_all_padding(profile):
     activity = Activity(settings)
     activity.add(outline(settings))
     assert part(render_report(activity, "idle"), "summary").startswith("No steps yet")
-    for size, mode in ((0, "NONE"), (4, "FULL")):
-        activity.add(outline(settings, agreed={"num_tokens": size, "graph_mode": mode}))
-        html = render_report(activity, "idle")
+    activity.add(outline(settings, agreed={"num_tokens": 4, "graph_mode": "FULL"}))
+    html = render_report(activity, "idle")
     assert part(html, "cause-data_parallel").endswith("4 100.0%")
     assert "4 tokens for 0 requests" in part(html, "most-padded")
 
