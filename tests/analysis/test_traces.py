@@ -1,11 +1,13 @@
 """Traces as people save them."""
 
 import gzip
+import json
 
 import pytest
 
 from slotwise.analysis.files import read_lines
-from slotwise.analysis.traces import read_azure, read_mooncake
+from slotwise.analysis.recording import Recording
+from slotwise.analysis.traces import read_csv_trace, read_mooncake
 from slotwise.planner.errors import FileError
 
 CLEAN = (
@@ -47,7 +49,7 @@ SAVED = {
 
 @pytest.mark.parametrize("content", SAVED.values(), ids=SAVED)
 def test_azure_as_saved(tmp_path, content):
-    assert [request[:3] for request in read(read_azure, tmp_path, content)] == EXPECTED
+    assert [request[:3] for request in read(read_csv_trace, tmp_path, content)] == EXPECTED
 
 
 @pytest.mark.parametrize(
@@ -69,7 +71,7 @@ def test_azure_as_saved(tmp_path, content):
 )
 def test_azure_refusals_name_the_cause(tmp_path, content, message):
     with pytest.raises(FileError, match=message):
-        read(read_azure, tmp_path, content)
+        read(read_csv_trace, tmp_path, content)
 
 
 def test_mooncake_times_are_milliseconds(tmp_path):
@@ -90,3 +92,52 @@ def test_mooncake_times_are_milliseconds(tmp_path):
 def test_mooncake_refusals_name_the_cause(tmp_path, row, message):
     with pytest.raises(FileError, match=message):
         read(read_mooncake, tmp_path, row)
+
+
+BURSTGPT = (
+    "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
+    "5,ChatGPT,374,44,418,Conversation log\n6,ChatGPT,0,0,0,API log\n8.25,GPT-4,1313,9,1322,API log\n"
+)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        BURSTGPT,
+        BURSTGPT.replace(",", ";").replace(".", ",").upper(),
+        BURSTGPT.replace("\n5,", "\n2023-01-02 1:00:00,").replace("8.25", "2023-01-02 1:00:03.25"),
+    ],
+)
+def test_burstgpt_times_are_seconds_and_failed_requests_are_left_out(tmp_path, content):
+    assert [request[:3] for request in read(read_csv_trace, tmp_path, content)] == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("time", "message"),
+    [("1.234", "decimals or for thousands"), ("1.2E+06", "not a number of seconds"), ("nan", "not")],
+)
+def test_burstgpt_times_that_could_be_misread_are_refused(tmp_path, time, message):
+    with pytest.raises(FileError, match=f"line 4: Timestamp: .*{message}"):
+        read(read_csv_trace, tmp_path, BURSTGPT.replace("8.25", time))
+
+
+def test_a_recording_cut_at_any_byte_keeps_its_whole_steps(tmp_path, caplog):
+    request = {"id": 'é"\\😀', "num_prompt_tokens": 12, "num_computed_tokens": 0, "num_scheduled_tokens": 12}
+    step = {"requests": [request | {"block_ids": [[3]], "num_draft_tokens": None}], "finished": []}
+    header = b'{"version": 1, "config": {"num_blocks": 8}}\n'
+    whole = header + "".join(json.dumps(step, ensure_ascii=escape) + "\n" for escape in (True, False)).encode()
+    for end in range(1, len(whole) + 1):
+        caplog.clear()
+        if end < len(header) - 1:
+            with pytest.raises(FileError, match="line 1: is not valid JSON"):
+                read(Recording, tmp_path, whole[:end])
+            continue
+        steps = [numbered.fields for numbered in read(Recording, tmp_path, whole[:end]).steps()]
+        assert steps == [step] * (whole[: end + 1].count(b"\n") - 1)
+        assert len(caplog.messages) == (b"\n" not in whole[end - 1 : end + 1])
+
+
+@pytest.mark.parametrize("last", ['{"requests": [\n', '{"requests": [}'])
+def test_any_other_bad_last_line_is_refused(tmp_path, last):
+    with pytest.raises(FileError, match="line 2: is not valid JSON"):
+        list(read(Recording, tmp_path, '{"version": 1, "config": {"num_blocks": 8}}\n' + last).steps())

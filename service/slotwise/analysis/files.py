@@ -1,7 +1,9 @@
 """Users' files as numbered lines of text."""
 
+import codecs
 import gzip
 import json
+import logging
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -26,16 +28,25 @@ def read_text(path: Path) -> str:
         raise FileError(f"cannot be read: {getattr(error, 'strerror', None) or error}") from None
     if len(data) > MAX_FILE_BYTES:
         raise FileError(f"is above the limit of {MAX_FILE_BYTES} bytes")
-    return data.decode(json.detect_encoding(data), errors="backslashreplace")
+    # This decoder leaves out a last character that is cut short.
+    return codecs.getincrementaldecoder(json.detect_encoding(data))("backslashreplace").decode(data)
 
 
 def read_lines(path: Path) -> list[Line]:
-    """The lines that are not blank."""
+    return numbered_lines(read_text(path), path)
+
+
+def numbered_lines(text: str, source: object | None) -> list[Line]:
+    """The lines that are not blank. A last line of JSON that is cut short is dropped, with a warning if `source`."""
     # Not splitlines(), which also breaks at characters that a JSON string may hold.
-    lines = read_text(path).replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
     filled = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
     if not filled:
         raise FileError("is empty")
+    if len(filled) > 1 and _is_cut_short(lines[-1]):
+        filled.pop()
+        if source is not None:
+            logging.getLogger(__name__).warning("%s: line %d is cut short, and is left out", source, len(lines))
     return filled
 
 
@@ -52,10 +63,23 @@ def json_objects(lines: Iterable[Line]) -> Iterator[tuple[int, dict[str, Any]]]:
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
+    return json_object(read_text(path))
+
+
+def json_object(text: str) -> dict[str, Any]:
     try:
-        value = parse_json(read_text(path))
+        value = parse_json(text)
     except InputError as error:
         raise FileError(error) from None
     if not isinstance(value, dict):
         raise FileError("must hold one JSON object")
     return value
+
+
+def _is_cut_short(line: str) -> bool:
+    """As the last line is while a sidecar writes it, or after one was killed. Any other fault is the user's to see."""
+    try:
+        parse_json(line)
+    except InputError as error:
+        return line.startswith("{") and "EOF while parsing" in error.problem
+    return False

@@ -1,17 +1,24 @@
-"""A replay's progress, on standard error."""
+"""A run's progress, on standard error."""
 
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Protocol
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from slotwise.analysis.workloads import Workload
+
+class Position(Protocol):
+    unit: str
+    total: int
+
+    @property
+    def done(self) -> int: ...
 
 
 @contextmanager
-def showing_progress(workload: Workload) -> Iterator[Callable[[], None]]:
+def showing_progress(workload: Position) -> Iterator[Callable[[], None]]:
     """Yields what to call after each step. A terminal gets a bar, and a log gets a line now and then."""
     console = Console(stderr=True, highlight=False)
     console.print("Starting. The first run also compiles the kernels.")

@@ -39,23 +39,26 @@ class Recording:
             config = Config.from_dict(self._settings)
         except ConfigError as error:
             raise FileError(f"config: {error}", self._header_line) from None
-        if not overrides:
-            return config
-        kept = dict(self._settings)
-        if (profile := overrides.get("profile")) not in (None, config.profile) and profile in list(PROFILES):
-            # A header may spell out what its profile implied. Another profile must win over that.
-            implied, foreign = PROFILES[config.profile], foreign_settings(PROFILES[profile]["layout"])
-            kept = {key: value for key, value in kept.items() if key not in foreign and implied.get(key, ...) != value}
-            kept["kv_groups"] = config.kv_groups  # The recorded block ids mean nothing under another size.
-        if overrides.keys() & {"bucketing", "bucket_file"}:  # The header's own buckets would win over these.
-            kept |= dict.fromkeys(("bucket_file", "prompt_buckets", "decode_buckets"))
-        return Config.from_dict({**kept, **overrides})
+        return overridden(self._settings, overrides) if overrides else config
 
     def steps(self) -> Iterator[NumberedStep]:
         for line, fields in json_objects(self._step_lines):
             with at_line(line):
                 step = Step.from_dict(fields)
             yield NumberedStep(line, fields, step)
+
+
+def overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> Config:
+    """A stored config under a user's settings."""
+    config, kept = Config.from_dict(settings), dict(settings)
+    if (profile := overrides.get("profile")) not in (None, config.profile) and profile in list(PROFILES):
+        # A header may spell out what its profile implied. Another profile must win over that.
+        implied, foreign = PROFILES[config.profile], foreign_settings(PROFILES[profile]["layout"])
+        kept = {key: value for key, value in kept.items() if key not in foreign and implied.get(key, ...) != value}
+        kept["kv_groups"] = config.kv_groups  # The recorded block ids mean nothing under another size.
+    if overrides.keys() & {"bucketing", "bucket_file"}:  # The header's own buckets would win over these.
+        kept |= dict.fromkeys(("bucket_file", "prompt_buckets", "decode_buckets"))
+    return Config.from_dict({**kept, **overrides})
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""A column of dates as seconds."""
+"""A column of times as seconds."""
 
 import re
 from datetime import datetime, timezone
@@ -10,6 +10,8 @@ from slotwise.planner.errors import FileError, brief
 
 _DAY_AND_MONTH = re.compile(r"(\d\d?)[./-](\d\d?)[./-]\d")
 _TIME_OF_DAY = re.compile(r"\d:\d\d|T\d{6}")
+_NUMBER = re.compile(r"\d{1,12}([.,]\d+)?")
+_MAYBE_THOUSANDS = re.compile(r"\d{1,3}|[1-9]\d{0,2}[.,]\d{3}")
 _NO_DATE = datetime(1, 1, 1)
 
 
@@ -18,6 +20,17 @@ def seconds_from_dates(cells: list[Line], column: str) -> list[float]:
     day_first = _day_comes_first(cells, column)
     moments = [_moment(number, text, day_first, column) for number, text in cells]
     return [(moment - moments[0]).total_seconds() for moment in moments]
+
+
+def seconds_from_numbers(cells: list[Line], column: str) -> list[float]:
+    for number, text in cells:
+        if not _NUMBER.fullmatch(text):
+            raise FileError(f"{column}: {brief(text)} is not a number of seconds in plain digits, such as 45.5", number)
+    if all(_MAYBE_THOUSANDS.fullmatch(text) for _, text in cells):
+        for number, text in (cell for cell in cells if not cell[1].isdigit()):
+            problem = f"in {brief(text)} the mark may stand for decimals or for thousands; write 1234 or 1.2340"
+            raise FileError(f"{column}: {problem}", number)
+    return [float(text.replace(",", ".")) for _, text in cells]
 
 
 def _moment(number: int, text: str, day_first: bool, column: str) -> datetime:

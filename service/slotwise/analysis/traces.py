@@ -1,4 +1,4 @@
-"""Request traces: Azure's CSV, Mooncake's JSON Lines, and a built-in seeded workload."""
+"""Request traces: Azure's and BurstGPT's CSV, Mooncake's JSON Lines, and a built-in seeded workload."""
 
 import csv
 import random
@@ -9,13 +9,16 @@ from typing import Annotated, NamedTuple
 from pydantic import BaseModel, Field, ValidationError
 
 from slotwise.analysis.files import Line, json_objects
-from slotwise.analysis.timestamps import seconds_from_dates
+from slotwise.analysis.timestamps import seconds_from_dates, seconds_from_numbers
 from slotwise.planner.errors import FileError, brief, first_problem
 
 # Prompt tokens that one hash id stands for.
 HASH_BLOCK_TOKENS = 512
+# The arrival, the prompt's length and the output's.
 AZURE_COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
+BURSTGPT_COLUMNS = ("Timestamp", "Request tokens", "Response tokens")
 
+_MAX_TITLE_LINES = 1000
 _WHOLE_NUMBER = re.compile(
     r"""(\d{1,12})(?:[.,]00?)?                # 374, or 374.00
     | (?!\d{1,3}[.,]000$)                     # Not 1.000, which may be one or a thousand,
@@ -56,16 +59,26 @@ def read_mooncake(lines: list[Line]) -> list[TraceRequest]:
     return _by_arrival(requests)
 
 
-def read_azure(lines: list[Line]) -> list[TraceRequest]:
-    rows = list(_azure_rows(lines))
+def read_csv_trace(lines: list[Line]) -> list[TraceRequest]:
+    at, names = _find_header(lines)
+    is_burstgpt = names is BURSTGPT_COLUMNS
+    counted = [
+        ((number, time), _tokens(prompt, names[1], int(not is_burstgpt), number), _tokens(output, names[2], 0, number))
+        for number, (time, prompt, output) in _csv_rows(lines[at:], names)
+    ]
+    # BurstGPT lists a request that failed before it ran as one without tokens.
+    rows = [row for row in counted if row[1]]
     if not rows:
         raise FileError("has a header but no requests")
-    arrivals = seconds_from_dates([(number, cells[0]) for number, cells in rows], AZURE_COLUMNS[0])
-    requests = [
-        TraceRequest(arrival, _tokens(cells, 1, 1, number), _tokens(cells, 2, 0, number), (), number)
-        for arrival, (number, cells) in zip(arrivals, rows, strict=True)
-    ]
-    return _by_arrival(requests)
+    times = [time for time, _, _ in rows]
+    in_seconds = is_burstgpt and ":" not in times[0][1]
+    arrivals = (seconds_from_numbers if in_seconds else seconds_from_dates)(times, names[0])
+    return _by_arrival(
+        [
+            TraceRequest(arrival, prompt, output, (), number)
+            for arrival, ((number, _), prompt, output) in zip(arrivals, rows, strict=True)
+        ]
+    )
 
 
 def builtin_trace(num_requests: int = 600) -> list[TraceRequest]:
@@ -80,21 +93,26 @@ def builtin_trace(num_requests: int = 600) -> list[TraceRequest]:
     return requests
 
 
-def _azure_rows(lines: list[Line]) -> Iterator[tuple[int, list[str]]]:
-    """The cells of AZURE_COLUMNS in each row below the header."""
-    wanted = [_column_key(name) for name in AZURE_COLUMNS]
-    at = next((at for at, (_, text) in enumerate(lines) if all(name in _column_key(text) for name in wanted)), None)
-    if at is None:
-        columns_wanted = ", ".join(AZURE_COLUMNS)
-        raise FileError(f"is not JSON Lines, and as an Azure CSV it needs a header with the columns {columns_wanted}")
-    number, header_text = lines[at]
+def _find_header(lines: list[Line]) -> tuple[int, tuple[str, str, str]]:
+    for at, (_, text) in enumerate(lines[:_MAX_TITLE_LINES]):
+        for names in (AZURE_COLUMNS, BURSTGPT_COLUMNS):
+            if all(_column_key(name) in _column_key(text) for name in names):
+                return at, names
+    wanted = f"{', '.join(AZURE_COLUMNS)} (Azure) or {', '.join(BURSTGPT_COLUMNS)} (BurstGPT)"
+    raise FileError(f"is not JSON Lines, and as a CSV it needs a header with the columns {wanted}")
+
+
+def _csv_rows(lines: list[Line], names: tuple[str, ...]) -> Iterator[tuple[int, list[str]]]:
+    """The cells of the named columns in each row below the header, which comes first."""
+    wanted = [_column_key(name) for name in names]
+    number, header_text = lines[0]
     try:
         delimiter = csv.Sniffer().sniff(header_text, ",;\t|").delimiter
-        rows = [(number, _cells(text, delimiter)) for number, text in lines[at:]]
+        rows = [(number, _cells(text, delimiter)) for number, text in lines]
     except csv.Error as error:
         raise FileError(f"is not CSV separated by commas, semicolons, tabs or bars: {error}") from None
     header = [_column_key(cell) for cell in rows[0][1]]
-    for name, key in zip(AZURE_COLUMNS, wanted, strict=True):
+    for name, key in zip(names, wanted, strict=True):
         if header.count(key) != 1:
             raise FileError(f"needs exactly one column {name}", number)
     columns = [header.index(key) for key in wanted]
@@ -114,12 +132,12 @@ def _column_key(text: str) -> str:
     return re.sub(r"[\W_]", "", text).lower()
 
 
-def _tokens(cells: list[str], column: int, least: int, line: int) -> int:
-    match = _WHOLE_NUMBER.fullmatch(cells[column])
+def _tokens(cell: str, column: str, least: int, line: int) -> int:
+    match = _WHOLE_NUMBER.fullmatch(cell)
     count = int(re.sub(r"\D", "", match[1] or match[2])) if match else -1
     if count < least:
-        problem = f"{brief(cells[column])} must be a whole number of at least {least}, in plain digits"
-        raise FileError(f"{AZURE_COLUMNS[column]}: {problem}", line)
+        problem = f"{brief(cell)} must be a whole number of at least {least}, in plain digits"
+        raise FileError(f"{column}: {problem}", line)
     return count
 
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from slotwise.analysis.files import json_objects, read_lines
+from slotwise.analysis.files import Line, json_objects, read_lines
 from slotwise.analysis.recording import NumberedStep, Recording
 from slotwise.analysis.simulator import Simulator, size_to_trace
-from slotwise.analysis.traces import TraceRequest, builtin_trace, read_azure, read_mooncake
+from slotwise.analysis.traces import TraceRequest, builtin_trace, read_csv_trace, read_mooncake
 from slotwise.planner.step import Step
 
 
@@ -65,13 +65,18 @@ Workload = SimulatedWorkload | RecordedWorkload
 
 
 def load_workload(path: Path | None, settings: dict[str, Any], limit: int | None) -> Workload:
-    """The kind of file is told from its content. `settings` override the config that it implies."""
+    """`settings` override the config that the file implies."""
     if path is None:
         return SimulatedWorkload(builtin_trace()[:limit], settings)
-    lines = read_lines(path)
+    load = read_load(read_lines(path))
+    if isinstance(load, Recording):
+        return RecordedWorkload(load, settings, limit)
+    return SimulatedWorkload(load[:limit], settings)
+
+
+def read_load(lines: list[Line]) -> Recording | list[TraceRequest]:
+    """The kind of file is told from its content."""
     if not any(text.lstrip().startswith("{") for _, text in lines[:10]):
-        return SimulatedWorkload(read_azure(lines)[:limit], settings)
+        return read_csv_trace(lines)
     _, first = next(json_objects(lines))
-    if first.keys() & {"version", "config", "requests"}:
-        return RecordedWorkload(Recording(lines), settings, limit)
-    return SimulatedWorkload(read_mooncake(lines)[:limit], settings)
+    return Recording(lines) if first.keys() & {"version", "config", "requests"} else read_mooncake(lines)

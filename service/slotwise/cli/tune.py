@@ -1,5 +1,90 @@
 """`slotwise tune`."""
 
+import json
+import math
+from pathlib import Path
+from typing import Annotated
 
-def tune() -> None:
-    raise NotImplementedError
+import typer
+
+from slotwise.cli.options import ConfigFile, GaudiEnv, flag, read_settings, reporting
+from slotwise.planner.errors import ConfigError
+from slotwise.planner.limits import INT32_MAX, MAX_BUCKETS, MAX_CAPTURE_SIZE
+
+_COUNT = {"min": 1, "max": MAX_BUCKETS}
+
+
+def tune(
+    files: Annotated[
+        list[str] | None,
+        typer.Argument(help="Recordings or folders of them, request traces, histograms or their URLs."),
+    ] = None,
+    out: Annotated[Path | None, flag("out", "Write the bucket file or the capture sizes here.")] = None,
+    profile: Annotated[
+        str | None, flag("profile", "cuda (a trace's default), cuda-v2, gaudi, ascend or ascend-310p.")
+    ] = None,
+    config: ConfigFile = None,
+    gaudi_env: GaudiEnv = False,
+    model: Annotated[str | None, flag("model", "Take only this model's recordings and histograms.")] = None,
+    budget: Annotated[int | None, flag("budget", "The most shapes. Default: as many as now.", **_COUNT)] = None,
+    prompt_budget: Annotated[int | None, flag("prompt-budget", "The most prompt buckets.", **_COUNT)] = None,
+    decode_budget: Annotated[int | None, flag("decode-budget", "The most decode buckets.", **_COUNT)] = None,
+    max_capture_size: Annotated[
+        int | None, flag("max-capture-size", "The largest size to allow. Default: as now.", min=1, max=MAX_CAPTURE_SIZE)
+    ] = None,
+    no_graph_cost: Annotated[
+        int, flag("no-graph-cost", "What a pass without a graph costs, in padding tokens.", min=0, max=INT32_MAX)
+    ] = 256,
+    warm_up_s: Annotated[
+        float | None, flag("warm-up-seconds", "For each shape. Default: 14 a bucket, 0.25 a capture size.", min=0)
+    ] = None,
+    html: Annotated[
+        Path | None, flag("report", "Also write the report and the load's views to this HTML file.")
+    ] = None,
+    checked: Annotated[
+        Path | None, flag("check", "Fit nothing, but compare the config that this file was fitted for with another.")
+    ] = None,
+    as_json: Annotated[bool, flag("json", "Print the report as JSON.")] = False,
+) -> None:
+    """Fit buckets or capture sizes to a load, and write them as the engine loads them."""
+    from rich.console import Console
+
+    from slotwise.analysis.report import require_writable, write_report
+    from slotwise.analysis.tuning import engine_file, fit
+    from slotwise.analysis.tuning.check import check, check_lines
+    from slotwise.analysis.tuning.inputs import read_inputs
+    from slotwise.analysis.tuning.text import print_tuning
+    from slotwise.views.activity import Activity
+    from slotwise.views.tuning import tuning_section
+
+    files, settings = files or [], read_settings(config, gaudi_env) | ({"profile": profile} if profile else {})
+    with reporting():
+        if checked:
+            if out or html or not (files or config or profile or gaudi_env):
+                raise ConfigError("writes nothing, and needs --config or an input to compare with", "--check")
+            result = check(checked, files, settings, model)
+            print(json.dumps(result) if as_json else "\n".join(check_lines(checked, result)))
+            raise typer.Exit(0 if result["matches"] else 1)
+        if not files or not out:
+            raise ConfigError("needs an input and --out, as in: slotwise tune recording.jsonl --out shapes.txt")
+        if warm_up_s is not None and not math.isfinite(warm_up_s * MAX_BUCKETS):
+            raise ConfigError("must be a finite number", "--warm-up-seconds")
+        inputs = read_inputs(files, settings, model)
+        others = [config, *map(Path, files), *(Path(part.name) for parts in inputs.workers for part in parts)]
+        with engine_file.writing(out):
+            require_writable(out, *others)
+        if html:
+            require_writable(html, out, engine_file.record_path(out), *others)
+
+        options = fit.Options(no_graph_cost, budget, prompt_budget, decode_budget, max_capture_size, warm_up_s)
+        activity = Activity(inputs.config) if html else None
+        shapes, report = fit.tune(inputs, options, lambda line: typer.echo(line, err=True), activity)
+        engine_file.write_shapes(out, inputs.config, shapes)
+        report |= {"out": str(out), "apply": engine_file.apply_line(out, shapes)}
+        if as_json:
+            print(json.dumps(report))
+        else:
+            print_tuning(report, Console(markup=False, highlight=False))
+        if html and activity:
+            title = f"Tuning of {', '.join(Path(name).name for name in files)}"
+            write_report(html, activity, title, tuning=tuning_section(report))

@@ -48,7 +48,7 @@ class ShapeHistogram:
         for each in outline.passes:
             if isinstance(each, PaddedPass):
                 kind = "drafts" if each.phase == "decode" and each.need[0] > each.num_reqs else each.phase
-                self._tables[kind].add(each.need, 1, each.need[0], each.num_tokens, each.num_blocks)
+                self._tables[kind].add(_holding(each), 1, each.need[0], each.num_tokens, each.num_blocks)
             elif each.num_tokens:  # Not an idle rank's dummy batch.
                 self._tables[_flat_kind(each)].add((1, each.num_tokens, 0), 1, 1, each.num_tokens, 0)
 
@@ -119,7 +119,9 @@ class _Table:
         self._bits, self._max_cells = _EXACT, max_cells
         self._query_unit = config.kv_groups[0].block_size if kind == "prefill" else 1
         shapes = config.prompt_buckets if kind == "prefill" else config.decode_buckets
-        shapes += tuple((1, size, 0) for size in (*config.capture_sizes, config.max_batch_len))
+        shapes += tuple((1, size, 0) for size in config.capture_sizes)
+        most_blocks = config.capacity.max_context_blocks if kind == "prefill" else config.num_blocks
+        shapes += ((config.max_num_seqs * config.decode_query_len, config.max_batch_len, most_blocks),)
         self._warmed = [sorted(set(axis)) for axis in zip(*shapes, strict=True)]
 
     def add(self, need: Bucket, passes: int, rows: int, tokens: int, blocks: int) -> None:
@@ -153,7 +155,7 @@ class _Table:
         return self._up(need[0], 1, rows), self._up(need[1], self._query_unit, query), self._up(need[2], 1, blocks)
 
     def _up(self, value: int, unit: int, warmed: list[int]) -> int:
-        """Never past a warmed value, so that a need keeps the shape in which it ran."""
+        """Never past a limit or a warmed value, so that a need keeps the shape in which it ran."""
         spare_bits = ceil_div(value, unit).bit_length() - self._bits
         rounded = value + -value % (unit << spare_bits if spare_bits > 0 else unit)
         at = bisect_left(warmed, value)
@@ -164,6 +166,15 @@ class _Stored(BaseModel):
     config: dict[str, Any]
     steps: _Total
     needs: dict[str, list[tuple[Positive, Positive, Natural, _Total, _Total, _Total, _Total]]]
+
+
+def _holding(each: PaddedPass) -> Bucket:
+    """Its need. An observed engine can ask for less than it runs."""
+    rows, query, blocks = each.need
+    lists = rows if each.phase == "prefill" else 1
+    if each.num_tokens <= rows * query and each.num_blocks <= lists * blocks:
+        return each.need
+    return rows, max(query, ceil_div(each.num_tokens, rows)), max(blocks, ceil_div(each.num_blocks, lists))
 
 
 def _flat_kind(each: FlatPass) -> str:

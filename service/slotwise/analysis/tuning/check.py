@@ -1,0 +1,40 @@
+"""`tune --check`: whether a file still suits a config."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from slotwise.analysis.tuning.engine_file import read_record
+from slotwise.analysis.tuning.fitted_for import differences, fitted_for
+from slotwise.analysis.tuning.inputs import naming, read_inputs
+from slotwise.client import Config
+from slotwise.planner.errors import brief, field_name
+
+# What a trace would have settled. Any other setting that is left out has its default, as it would in a worker.
+_FROM_RECORD = ("profile", "num_blocks", "max_model_len")
+
+
+def check(path: Path, sources: Sequence[str], settings: dict[str, Any], model: str | None) -> dict[str, Any]:
+    """The other config is the inputs', or without any the one that `settings` make."""
+    with naming(path):
+        record = read_record(path)
+    assumed = [] if sources else [name for name in _FROM_RECORD if name in record and settings.get(name) is None]
+    if sources:
+        config = read_inputs(sources, settings, model).config
+    else:
+        config = Config.from_dict({"num_blocks": 1} | settings | {name: record[name] for name in assumed})
+    changed = differences(record, fitted_for(config))
+    return {
+        "version": 1,
+        "matches": not changed,
+        "differences": {name: {"fitted": was, "now": now} for name, (was, now) in changed.items()},
+        "not_compared": assumed,
+    }
+
+
+def check_lines(path: Path, result: Mapping[str, Any]) -> Iterator[str]:
+    yield f"{path} was fitted for {'this config.' if result['matches'] else 'another config. Tune again.'}"
+    for name, values in result["differences"].items():
+        yield f"  {field_name(name)}: fitted for {brief(values['fitted'])}, now {brief(values['now'])}"
+    if result["not_compared"]:
+        yield f"Not given, and so not compared: {', '.join(result['not_compared'])}"

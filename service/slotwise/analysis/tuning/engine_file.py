@@ -1,0 +1,82 @@
+"""The file that an engine loads, the record of what it was fitted for, and the line that applies it."""
+
+import json
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from slotwise.analysis.files import json_object, read_text
+from slotwise.analysis.tuning.fit import Shapes
+from slotwise.analysis.tuning.fitted_for import fitted_for
+from slotwise.planner.config import Config
+from slotwise.planner.errors import ConfigError, FileError, brief
+
+VERSION = 1
+_RECORD = "# slotwise tune: "
+_SIZES_KEY = "cudagraph_capture_sizes"
+# The pad strategy turns slicing on even with a file. Under any other it is off, so this is always safe to say.
+_NO_SLICING = "VLLM_HPU_FSDPA_SLICE_ENABLED=false"
+
+
+def record_path(path: Path) -> Path:
+    """vLLM takes neither comments nor unknown keys, so the record of capture sizes lies beside them."""
+    return Path(f"{path}.fit")
+
+
+def write_shapes(path: Path, config: Config, shapes: Shapes) -> None:
+    record: dict[str, Any] = {"version": VERSION, "config": fitted_for(config)}
+    with writing(path):
+        if config.layout == "padded":
+            lines = [_RECORD + json.dumps(record), f"# Load this with {_NO_SLICING}.", *_bucket_lines(shapes)]
+            path.write_text("\n".join(lines) + "\n")
+        else:
+            sizes = {_SIZES_KEY: shapes["capture_sizes"]}
+            record_path(path).write_text(f"{_RECORD}{json.dumps(record | sizes)}\n")
+            path.write_text(json.dumps(sizes) + "\n")
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ConfigError(f"cannot write {error.filename or path}: {error.strerror}", "--out") from None
+    except ConfigError as error:
+        raise ConfigError(error.problem, "--out") from None
+
+
+def apply_line(path: Path, shapes: Shapes) -> str:
+    if "capture_sizes" in shapes:
+        return shlex.join(["--compilation-config", json.dumps({_SIZES_KEY: shapes["capture_sizes"]})])
+    return f"export VLLM_BUCKETING_FROM_FILE={shlex.quote(str(path.absolute()))} {_NO_SLICING}"
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """The settings that the file was fitted for."""
+    text = read_text(path)
+    sizes = json_object(text).get(_SIZES_KEY, []) if text.lstrip().startswith("{") else None
+    if sizes is not None:
+        text = read_text(record_path(path)) if record_path(path).exists() else ""
+    line = next((line for line in text.splitlines() if line.startswith(_RECORD)), None)
+    if line is None:
+        missing = "it has no header comment" if sizes is None else f"{record_path(path)} is not beside it"
+        raise FileError(f"does not say what it was fitted for: {missing}, as `slotwise tune` writes")
+    record = json_object(line.removeprefix(_RECORD))
+    if record.get("version") != VERSION:
+        raise FileError(f"version: {brief(record.get('version'))} is not supported; this release reads {VERSION}")
+    if record.get(_SIZES_KEY) != sizes:
+        raise FileError(f"has other sizes than {record_path(path)} was written for")
+    settings = record.get("config")
+    if not isinstance(settings, dict) or "layout" not in settings:
+        raise FileError(f"config: {brief(settings)} is not what `slotwise tune` records")
+    return settings
+
+
+def _bucket_lines(shapes: Shapes) -> Iterator[str]:
+    for name, blocks in (("prompt", "context blocks per row"), ("decode", "blocks in the batch")):
+        yield f"\n# {name.capitalize()} buckets: (rows, query tokens, {blocks})"
+        for (rows, query), alike in groupby(shapes[f"{name}_buckets"], key=lambda bucket: bucket[:2]):
+            yield f"({rows}, {query}, {[bucket[2] for bucket in alike]})"

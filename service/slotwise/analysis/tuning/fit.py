@@ -1,0 +1,162 @@
+"""From a load to new shapes, and a report of what they change."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from slotwise.analysis.tuning.buckets import fit_decode_buckets, fit_prompt_buckets
+from slotwise.analysis.tuning.capture_sizes import fit_capture_sizes, largest_graph
+from slotwise.analysis.tuning.inputs import Inputs
+from slotwise.analysis.tuning.playback import play
+from slotwise.analysis.tuning.score import score
+from slotwise.analysis.tuning.verdict import MIN_PASSES, notes_on, verdict_on
+from slotwise.analysis.tuning.worst import worst_padding
+from slotwise.planner.buckets.coverage import find_gaps
+from slotwise.planner.buckets.warmed import usable_decode_buckets, usable_prompt_buckets
+from slotwise.planner.config import Config
+from slotwise.planner.errors import ConfigError, FileError
+from slotwise.views.activity import Activity
+from slotwise.views.shapes import ShapeHistogram, shape_settings
+
+# Each list of shapes, by its name in a config, and the kinds of pass that run in it.
+LISTS: dict[str, dict[str, tuple[str, ...]]] = {
+    "padded": {"prompt_buckets": ("prefill",), "decode_buckets": ("decode", "drafts")},
+    "flat": {"capture_sizes": ("uniform", "general")},
+}
+# Seconds for each shape. Both are assumed.
+WARM_UP_S = {"padded": 14.0, "flat": 0.25}
+_FEWEST_ON_CURVE, _MOST_TO_GROW = 16, 400
+
+Shapes = dict[str, list[Any]]  # As they stand in the engine's file.
+
+
+class Options(NamedTuple):
+    no_graph_cost: int
+    budget: int | None = None
+    prompt_budget: int | None = None
+    decode_budget: int | None = None
+    max_capture_size: int | None = None
+    warm_up_s: float | None = None
+
+
+def tune(
+    inputs: Inputs, options: Options, say: Callable[[str], None], activity: Activity | None = None
+) -> tuple[Shapes, dict[str, Any]]:
+    """The shapes, and the report in its JSON form. `activity` gets every step, as it runs under the present shapes."""
+    config, budgets = inputs.config, _budgets(inputs.config, options)
+    fitted, unseen = play(inputs, {}, activity)
+    scored = unseen if unseen.steps else fitted
+    passes = {
+        name: sum(cell.passes for kind in kinds for cell in fitted.cells(kind))
+        for name, kinds in LISTS[config.layout].items()
+    }
+    kept = [name for name, count in passes.items() if count < MIN_PASSES and getattr(config, name)]
+    if max(passes.values()) < MIN_PASSES:
+        found = f"{sum(passes.values())} passes in the part to fit on, where each list of shapes needs {MIN_PASSES}"
+        raise FileError(f"too little data to fit: {found}")
+
+    def fit(scale: float) -> Shapes:
+        return {
+            name: _present(config, name) if name in kept else _fit(fitted, name, round(budget * scale), options)
+            for name, budget in budgets.items()
+        }
+
+    def measure(candidate: Config, load: ShapeHistogram) -> dict[str, Any]:
+        counts = {name: len(getattr(candidate, name)) for name in budgets}
+        each_s = WARM_UP_S[config.layout] if options.warm_up_s is None else options.warm_up_s
+        sizes = {"shapes": counts, "num_shapes": sum(counts.values()), "warm_up_s": sum(counts.values()) * each_s}
+        return sizes | score(candidate, load, options.no_graph_cost)
+
+    say("Fitting.")
+    tuned = with_shapes(config, shapes := fit(1))
+    for name, budget in budgets.items():
+        if name not in kept and len(getattr(tuned, name)) > budget:
+            problem = f"{budget} {name.replace('_', ' ')} cannot cover every load; {len(getattr(tuned, name))} can"
+            raise ConfigError(problem, "--budget")
+    curve = {}
+    for scale in _scales(sum(budgets.values())):
+        point = measure(tuned if scale == 1 else with_shapes(config, fit(scale)), scored)
+        curve[point["num_shapes"]] = point
+
+    regrouped = scored
+    if unseen.steps and _regroups(config):
+        say("The new buckets change which prompts share a pass, so the steps run again.")
+        regrouped = play(inputs, {"bucket_file": None, **{name: getattr(tuned, name) for name in budgets}}).unseen
+    before = measure(config, scored) | {"worst_padding": worst_padding(config)}
+    after = measure(tuned, regrouped) | {"worst_padding": worst_padding(tuned)}
+    report = {
+        "version": 1,
+        "steps": {"fitted": fitted.steps, "unseen": unseen.steps},
+        "before": before,
+        "after": after,
+        "curve": [curve[count] for count in sorted(curve)],
+        "kept": kept,
+        "uncovered": [gap._asdict() for gap in find_gaps(tuned)] if config.layout == "padded" else [],
+        "no_graph_cost": options.no_graph_cost,
+        **shapes,
+    }
+    report |= verdict_on(report) | {"notes": list(notes_on(report, config, _regroups(config)))}
+    return shapes, report | {"config": shape_settings(config)}
+
+
+def with_shapes(config: Config, shapes: Shapes) -> Config:
+    """The config of a worker that has loaded them."""
+    warmed: dict[str, Any] = shapes | {"max_cudagraph_capture_size": None}
+    if config.layout == "padded":
+        warmed = {
+            "prompt_buckets": usable_prompt_buckets(shapes["prompt_buckets"], config.capacity, config.bucketing),
+            "decode_buckets": usable_decode_buckets(shapes["decode_buckets"], config.capacity),
+        }
+    return Config.from_dict(config.to_dict() | warmed)
+
+
+def _budgets(config: Config, options: Options) -> dict[str, int]:
+    foreign = ("prompt_budget", "decode_budget") if config.layout == "flat" else ("max_capture_size",)
+    for name in (name for name in foreign if getattr(options, name)):
+        raise ConfigError(f"has no meaning for profile {config.profile}", f"--{name.replace('_', '-')}")
+    if config.layout == "flat":
+        if not largest_graph(config):
+            raise ConfigError("this config captures no graph, so it has no sizes to tune", "graph_mode")
+        return {"capture_sizes": options.budget or len(config.capture_sizes)}
+    if not config.prompt_buckets or not config.decode_buckets:  # Then as many as the device would have by default.
+        config = Config.from_dict(config.to_dict() | dict.fromkeys(("bucketing", *LISTS["padded"])))
+    prompt, decode = len(config.prompt_buckets), len(config.decode_buckets)
+    if options.budget:
+        if options.prompt_budget or options.decode_budget:
+            raise ConfigError("cannot be given together with --prompt-budget or --decode-budget", "--budget")
+        prompt = min(max(round(options.budget * prompt / (prompt + decode)), 1), options.budget - 1)
+        decode = options.budget - prompt
+    return {"prompt_buckets": options.prompt_budget or prompt, "decode_buckets": options.decode_budget or decode}
+
+
+def _fit(load: ShapeHistogram, name: str, budget: int, options: Options) -> list[Any]:
+    if name == "capture_sizes":
+        return fit_capture_sizes(load, budget, options.no_graph_cost, options.max_capture_size)
+    return (fit_prompt_buckets if name == "prompt_buckets" else fit_decode_buckets)(load, budget, options.no_graph_cost)
+
+
+def _present(config: Config, name: str) -> list[Any]:
+    """Less the buckets for drafts, which the device adds again."""
+    warmed = set(buckets := getattr(config, name))
+    if name == "decode_buckets" and config.num_spec_tokens:
+        return [
+            each for each in buckets if warmed.issuperset(usable_decode_buckets([each], config.capacity))
+        ] or buckets
+    return list(buckets)
+
+
+def _scales(budget: int) -> Iterator[float]:
+    """The budgets on the curve, as multiples of the chosen one. It comes last, to stand for any of equal size."""
+    yield from (2, 1.5) if budget <= _MOST_TO_GROW else ()
+    yield from (0.75, 0.5)
+    scale = 0.25
+    while scale == 0.25 or budget * scale >= _FEWEST_ON_CURVE:
+        yield scale
+        scale /= 2
+    yield 1
+
+
+def _regroups(config: Config) -> bool:
+    """Whether which prompts share a pass depends on the buckets, and with that the needs themselves."""
+    if config.merged_prefill:
+        return config.prefill_grouping == "cheapest" or bool(config.prefill_memory_budget)
+    return config.max_prefill_batch_size > 1

@@ -1,0 +1,146 @@
+"""What `tune` is given: traces, recordings, folders of recordings and histograms, under one config."""
+
+import logging
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from slotwise.analysis.files import json_object, numbered_lines, read_text
+from slotwise.analysis.recording import Recording, overridden
+from slotwise.analysis.simulator import size_to_trace
+from slotwise.analysis.traces import TraceRequest
+from slotwise.analysis.tuning.download import download, is_url
+from slotwise.analysis.tuning.fitted_for import differences, fitted_for
+from slotwise.analysis.workloads import RecordedWorkload, SimulatedWorkload, Workload, read_load
+from slotwise.planner.config import Config
+from slotwise.planner.errors import FileError, brief
+from slotwise.views.shapes import IDENTITY, ShapeHistogram, read_shapes_document
+
+MIN_REQUESTS = 50
+_HISTOGRAM = re.compile(r'\s*\{.*"(histograms|needs)"\s*:\s*[\[{]', re.DOTALL)
+
+
+class Part(NamedTuple):
+    """A trace, or one file of a worker's steps. It is opened again for each run, so that only one is in memory."""
+
+    name: str
+    config: Config
+    unit: str
+    total: int
+    open: Callable[[dict[str, Any]], Workload]  # Takes further overrides.
+
+
+class Inputs(NamedTuple):
+    config: Config
+    workers: list[list[Part]]  # Each one's parts are in order.
+    histograms: list[ShapeHistogram]
+
+
+def read_inputs(sources: Sequence[str], settings: dict[str, Any], model: str | None = None) -> Inputs:
+    """`settings` override each input's config. With `model`, inputs that name another are left out."""
+    workers: list[list[Part]] = []
+    histograms: list[tuple[str, Config, ShapeHistogram]] = []
+    traces: list[tuple[str, list[TraceRequest]]] = []
+    for source in sources:
+        if not is_url(source) and Path(source).is_dir():
+            workers += _read_folder(Path(source), settings)
+            continue
+        with naming(source):
+            text = download(source).decode(errors="backslashreplace") if is_url(source) else read_text(Path(source))
+            if is_url(source) or _HISTOGRAM.match(text):
+                histograms += [(source, _config_of(each, settings), each) for each in _read_histograms(text)]
+            elif isinstance(load := read_load(numbered_lines(text, source)), Recording):
+                workers.append([_recorded(Path(source), load, settings, text if not Path(source).is_file() else None)])
+            elif len(load) < MIN_REQUESTS:
+                raise FileError(f"too little data to fit: {len(load)} requests, where {MIN_REQUESTS} are the least")
+            else:
+                traces.append((source, load))
+    if model is not None:
+        workers = [parts for parts in workers if parts[0].config.model == model]
+        histograms = [each for each in histograms if each[1].model == model]
+    if traces:
+        with naming(", ".join(name for name, _ in traces)):
+            config = size_to_trace(settings, [request for _, trace in traces for request in trace])
+        sized = settings | {"num_blocks": config.num_blocks, "max_model_len": config.max_model_len}
+        workers += [
+            [Part(name, config, "requests", len(each), partial(_simulated, each, sized))] for name, each in traces
+        ]
+    configs = [part[:2] for parts in workers for part in parts] + [each[:2] for each in histograms]
+    if not configs:
+        raise FileError(f"too little data to fit: no input has a worker{f' of {brief(model)}' if model else ''}")
+    return Inputs(_common_config(configs), workers, [each for _, _, each in histograms])
+
+
+@contextmanager
+def naming(source: object) -> Iterator[None]:
+    try:
+        yield
+    except FileError as error:
+        raise FileError(f"{source}: {error}") from None
+
+
+def _read_histograms(text: str) -> list[ShapeHistogram]:
+    document = json_object(text)
+    if not document.keys() & {"histograms", "needs"}:
+        raise FileError("is not a shape histogram, which a sidecar gives at /debug/shapes")
+    return [ShapeHistogram.from_dict(document)] if "needs" in document else read_shapes_document(document)
+
+
+def _config_of(histogram: ShapeHistogram, settings: dict[str, Any]) -> Config:
+    config = overridden(histogram.config.to_dict(), settings)
+    # These decide the needs themselves, which only steps could give again.
+    for name, (had, wanted) in differences(fitted_for(histogram.config), fitted_for(config)).items():
+        if name in ("layout", "block_size", "num_spec_tokens", "merged_prefill", "contiguous_pa", "pcp_size"):
+            raise FileError(
+                f"a histogram made with {name} {brief(had)} says nothing of {brief(wanted)}; use a recording"
+            )
+    return config
+
+
+def _read_folder(folder: Path, settings: dict[str, Any]) -> list[list[Part]]:
+    workers: dict[tuple[Any, ...], list[Part]] = {}
+    for path in sorted([*folder.glob("*.jsonl"), *folder.glob("*.jsonl.gz")]):
+        with naming(path):
+            text = read_text(path)
+            if "\n" not in text:  # The sidecar has only begun it.
+                logging.getLogger(__name__).warning("%s: has no steps, and is left out", path)
+                continue
+            part = _recorded(path, Recording(numbered_lines(text, path)), settings)
+        workers.setdefault(tuple(getattr(part.config, name) for name in ("model", *IDENTITY)), []).append(part)
+    if not workers:
+        raise FileError(f"{folder}: has no recordings, whose names end in .jsonl")
+    # An engine's ranks all run the same steps, so the one with the most stands for it.
+    by_length = sorted(workers.items(), key=lambda worker: sum(part.total for part in worker[1]))
+    return list({parts[0].config.engine_id or identity: parts for identity, parts in by_length}.values())
+
+
+def _recorded(path: Path, recording: Recording, settings: dict[str, Any], piped: str | None = None) -> Part:
+    """A pipe can be read only once. A file may have grown by the second time."""
+    num_lines = 1 + len(recording)
+
+    def reopen(overrides: dict[str, Any]) -> Workload:
+        lines = numbered_lines(piped or read_text(path), None)[:num_lines]
+        return RecordedWorkload(Recording(lines), settings | overrides, None)
+
+    return Part(str(path), recording.config(settings), "steps", len(recording), reopen)
+
+
+def _simulated(trace: list[TraceRequest], settings: dict[str, Any], overrides: dict[str, Any]) -> Workload:
+    return SimulatedWorkload(trace, settings | overrides)
+
+
+def _common_config(configs: list[tuple[str, Config]]) -> Config:
+    """Workers of one deployment differ a little in their cache. A fit for the largest covers them all."""
+    name, chosen = max(configs, key=lambda each: (each[1].num_blocks, bool(each[1].model)))
+    models = sorted({config.model for _, config in configs} - {""})
+    if len(models) > 1:
+        raise FileError(f"the inputs have several models, {brief(models)}; choose one with --model")
+    for other_name, other in configs:
+        for setting, (one, another) in differences(fitted_for(chosen), fitted_for(other)).items():
+            if setting != "num_blocks":
+                problem = f"{setting} is {brief(one)} in {name} but {brief(another)} in {other_name}"
+                raise FileError(f"{problem}; tune them apart, or give one value with --config")
+    return chosen

@@ -1,0 +1,35 @@
+"""A tuning report, for a terminal."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from slotwise.views.tuning import comparison, curve_table, describe_split
+
+
+def print_tuning(report: Mapping[str, Any], console: Console) -> None:
+    console.print(describe_split(report))
+    table = _table("", "Before", "After")
+    for title, rows in comparison(report).items():
+        table.add_row(f"\n{title}")
+        for name, *values in rows:
+            table.add_row(f"  {name}", *values)
+    header, *points = curve_table(report)
+    curve = _table(*header)
+    for point in points:
+        curve.add_row(*point)
+    console.print(table, "", "Waste against the number of shapes, which --budget sets:", curve, "", sep="\n")
+    console.print(report["verdict"], *report["notes"], sep="\n")
+    where = "Before vLLM starts, run" if "prompt_buckets" in report else "Add to `vllm serve`"
+    # Not through Rich, which would wrap the line or change a path's characters.
+    print(f"\nWrote {report['out']}. {where}:\n{report['apply']}")
+
+
+def _table(first: str, *others: str) -> Table:
+    table = Table(first, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for name in others:
+        table.add_column(name, justify="right")
+    return table

@@ -1,0 +1,68 @@
+"""A tuning report's tables, as the terminal and the HTML file both show them."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+Report = Mapping[str, Any]  # What `slotwise tune --json` prints.
+
+
+def tuning_section(report: Report) -> dict[str, Any]:
+    """What templates/tuning.html takes."""
+    lines = {
+        name.replace("_", " "): [(point["num_shapes"], point["waste"][name]) for point in report["curve"]]
+        for name in _curve_names(report)
+    }
+    tables = {"split": describe_split(report), "comparison": comparison(report), "curve_table": curve_table(report)}
+    return {**report, **tables, "curve_lines": lines}
+
+
+def describe_split(report: Report) -> str:
+    fitted, unseen = report["steps"]["fitted"], report["steps"]["unseen"]
+    scored = f"scored on {unseen:,} later ones" if unseen else "scored on the same"
+    return f"Profile {report['config']['profile']}: fitted on {fitted:,} steps, and {scored}"
+
+
+def comparison(report: Report) -> dict[str, list[tuple[str, str, str]]]:
+    """For each title, rows of a name, the value before and the value after."""
+    before, after = report["before"], report["after"]
+
+    def rows(key: str, show: Callable[[Any], str]) -> list[tuple[str, str, str]]:
+        return [
+            (name.replace("_", " "), show(before[key][name]) if name in before[key] else "", show(value))
+            for name, value in after[key].items()
+        ]
+
+    def row(name: str, key: str, show: Callable[[Any], str] = "{:,}".format) -> tuple[str, str, str]:
+        return name, show(before[key]), show(after[key])
+
+    misses = [row("without a warmed bucket", "misses")] if "prompt_buckets" in report else []
+    return {
+        "Waste": rows("waste", "{:.2%}".format),
+        "Padding tokens by cause": rows("padding_tokens", "{:,}".format),
+        "Passes": [row("all", "passes"), row("without a graph", "without_graph"), *misses],
+        "Shapes": [*rows("shapes", "{:,}".format), row("estimated warm-up", "warm_up_s", _duration)],
+        "Worst padding of any load": rows("worst_padding", lambda worst: f"{worst['factor']:,.1f}x"),
+    }
+
+
+def curve_table(report: Report) -> list[list[str]]:
+    """A header, and a row for each budget."""
+    names = _curve_names(report)
+    eager = ["No graph"] if any(point["without_graph"] for point in report["curve"]) else []
+    return [["Shapes", "Warm-up", *(name.replace("_", " ").capitalize() for name in names), *eager]] + [
+        [
+            f"{point['num_shapes']:,}",
+            _duration(point["warm_up_s"]),
+            *(f"{point['waste'][name]:.2%}" for name in names),
+            *(f"{point['without_graph']:,}" for _ in eager),
+        ]
+        for point in report["curve"]
+    ]
+
+
+def _curve_names(report: Report) -> list[str]:
+    return [name for name in report["after"]["waste"] if name != "tokens"] or ["tokens"]
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:,.0f} s" if seconds < 120 else f"{seconds / 60:,.0f} min"

@@ -1,0 +1,62 @@
+"""Small loads, and what the planner itself makes of them."""
+
+import json
+import random
+
+from typer.testing import CliRunner
+
+from slotwise.analysis.simulator import Simulator
+from slotwise.analysis.traces import TraceRequest
+from slotwise.cli import app
+from slotwise.client import Config
+from slotwise.planner.outline import FlatPass, Outline
+from slotwise.views.shapes import ShapeHistogram
+
+LIMITS = {"kv_groups": [{"block_size": 16}], "max_num_seqs": 16, "max_num_batched_tokens": 256, "max_model_len": 512}
+GAUDI = {"profile": "gaudi", "num_blocks": 200, **LIMITS}
+CUDA = {"num_blocks": 200, **LIMITS}
+
+
+def trace(num_requests=200, seed=0):
+    """In bursts, so that prompts meet in a step."""
+    rng = random.Random(seed)
+    return [
+        TraceRequest(index // 3 * 0.12, min(3 + int(rng.lognormvariate(4, 0.8)), 450), rng.randint(2, 20))
+        for index in range(num_requests)
+    ]
+
+
+def write_json(path, *values):
+    path.write_text("".join(json.dumps(value) + "\n" for value in values))
+    return path
+
+
+def write_trace(path, requests):
+    rows = (
+        {"timestamp": at * 1000, "input_length": size, "output_length": output} for at, size, output, *_ in requests
+    )
+    return write_json(path, *rows)
+
+
+def write_recording(path, settings, requests):
+    config = Config(**settings)
+    return write_json(path, {"version": 1, "config": config.to_dict()}, *Simulator(config, requests).steps())
+
+
+def flat_load(config, needs):
+    """`needs` maps (tokens, whether a uniform decode) to a number of steps."""
+    histogram = ShapeHistogram(config)
+    for (tokens, uniform), count in needs.items():
+        for _ in range(count):
+            histogram.add(Outline(None, [FlatPass("FULL", None, 1, tokens, tokens, uniform)], 0, list))
+    return histogram
+
+
+def run(*arguments, **variables):
+    return CliRunner().invoke(app, ["tune", *map(str, arguments)], env=variables, catch_exceptions=False)
+
+
+def tuned(*arguments, **variables):
+    result = run(*arguments, "--json", **variables)
+    assert result.exit_code == 0, result.stderr
+    return json.loads(result.stdout)

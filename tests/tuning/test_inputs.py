@@ -1,0 +1,128 @@
+"""Folders of recordings, and histograms as files and from sidecars."""
+
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from slotwise.analysis.files import read_lines
+from slotwise.analysis.local_sidecar import local_sidecar
+from slotwise.analysis.recording import Recording
+from slotwise.analysis.tuning.inputs import read_inputs
+from slotwise.analysis.tuning.playback import play
+from slotwise.client import connect
+from slotwise.views.shapes import shapes_document
+from tests.commands import eventually
+from tests.tuning.loads import GAUDI, run, trace, tuned, write_json, write_recording
+
+
+def histogram_of(path):
+    fitted, unseen = play(read_inputs([str(path)], {}), {})
+    fitted.merge(unseen)
+    return fitted
+
+
+def num_steps(path):
+    return len(read_lines(path)) - 1
+
+
+@contextmanager
+def answering(status, body=b"", **headers):
+    """Yields its URL, and the Authorization of each request."""
+    seen = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            seen.append(self.headers["Authorization"])
+            self.send_response(status)
+            for header in headers.items():
+                self.send_header(*header)
+            self.end_headers()
+            self.wfile.write(body)
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", seen
+        finally:
+            server.shutdown()
+
+
+def test_a_folder_is_halved_for_each_engine_and_counts_its_ranks_once(tmp_path, caplog):
+    first, second, other = (
+        write_recording(tmp_path / f"{name}.jsonl", GAUDI | {"engine_id": name[0], "num_blocks": blocks}, trace(size))
+        for name, blocks, size in [("a-1", 200, 30), ("a-2", 200, 150), ("b-1", 210, 90)]
+    )
+    write_recording(tmp_path / "b-rank-1.jsonl", GAUDI | {"engine_id": "b", "rank": 1}, trace(30))
+    (tmp_path / "c.jsonl").write_text('{"version": 1, "con')
+    lengths = num_steps(first) + num_steps(second), num_steps(other)
+    last_line = num_steps(second) + 2
+    with second.open("a") as file:
+        file.write('{"requests": [{"id')
+
+    report = tuned(tmp_path, "--out", tmp_path / "out")
+
+    assert report["steps"] == {
+        "fitted": sum(each // 2 for each in lengths),
+        "unseen": sum(-(-each // 2) for each in lengths),
+    }
+    assert report["config"]["num_blocks"] == 210
+    assert [message.partition(": ")[2] for message in caplog.messages] == [
+        f"line {last_line} is cut short, and is left out",
+        "has no steps, and is left out",
+    ]
+
+
+def test_a_sidecars_url_gives_the_fit_of_the_steps_that_it_planned(tmp_path):
+    path = write_recording(tmp_path / "steps", GAUDI, trace())
+    stored = write_json(tmp_path / "stored", shapes_document([histogram_of(path)]))
+    recording = Recording(read_lines(path))
+    with local_sidecar() as sidecar:
+        assert "too little data to fit" in run(sidecar.url, "--out", tmp_path / "live").stderr
+        with connect(sidecar.target, recording.config(), fallback=False, timeout_s=30) as planner:
+            for _, _, step in recording.steps():
+                planner.plan(step)
+        eventually(lambda: sum(each.steps for each in read_inputs([sidecar.url], {}).histograms) == len(recording))
+        report = tuned(f"{sidecar.url}/debug/shapes", "--out", tmp_path / "live")
+        both = tuned(sidecar.url, stored, "--out", tmp_path / "both")
+
+    assert report["after"] == tuned(stored, "--out", tmp_path / "from-file")["after"]
+    assert (report["steps"], both["steps"]["fitted"]) == ({"fitted": len(recording), "unseen": 0}, 2 * len(recording))
+    assert "no unseen part" in report["notes"][0]
+
+
+def test_histograms_of_other_models_or_settings_are_not_blended(tmp_path):
+    one, other = (histogram_of(write_recording(tmp_path / name, GAUDI | {"model": name}, trace())) for name in "ab")
+    path = tmp_path / "shapes.json"
+    path.write_text(json.dumps(shapes_document([one, other]), indent=2), "utf-16")
+    arguments = path, "--out", tmp_path / "out"
+
+    assert "several models, ['a', 'b']; choose one with --model" in run(*arguments).stderr
+    assert tuned(*arguments, "--model", "b")["steps"]["fitted"] == other.steps
+    assert "made with layout 'padded' says nothing of 'flat'" in run(*arguments, "--profile", "cuda").stderr
+
+
+def test_the_token_goes_to_the_named_server_and_not_to_where_it_redirects():
+    empty = json.dumps(shapes_document([])).encode()
+    with answering(200, empty) as (last, seen_last), answering(307, Location=last) as (first, seen_first):
+        result = run(first, "--out", "unused", SLOTWISE_HTTP_TOKEN="secret")
+    assert (seen_first, seen_last) == (["Bearer secret"], [None])
+    assert "no input has a worker" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "message"),
+    [
+        (401, b"", "status 401; put the sidecar's token in SLOTWISE_HTTP_TOKEN"),
+        (200, b"<html>", "is not valid JSON"),
+        (200, b'{"workers": []}', "is not a shape histogram"),
+    ],
+)
+def test_a_url_that_gives_no_histogram_is_named(status, body, message):
+    with answering(status, body) as (url, _):
+        result = run(url, "--out", "unused")
+    assert result.exit_code == 2
+    assert f"slotwise: {url}: " in result.stderr
+    assert message in result.stderr
