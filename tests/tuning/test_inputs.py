@@ -5,6 +5,7 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import httpx
 import pytest
 
 from slotwise.analysis.files import read_lines
@@ -84,7 +85,9 @@ def test_a_sidecars_url_gives_the_fit_of_the_steps_that_it_planned(tmp_path):
         with connect(sidecar.target, recording.config(), fallback=False, timeout_s=30) as planner:
             for _, _, step in recording.steps():
                 planner.plan(step)
-        eventually(lambda: sum(each.steps for each in read_inputs([sidecar.url], {}).histograms) == len(recording))
+        eventually(
+            lambda: f'"steps":{len(recording)},' in httpx.get(f"{sidecar.url}/debug/shapes", trust_env=False).text
+        )
         report = tuned(f"{sidecar.url}/debug/shapes", "--out", tmp_path / "live")
         both = tuned(sidecar.url, stored, "--out", tmp_path / "both")
 
