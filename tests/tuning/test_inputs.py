@@ -72,7 +72,7 @@ def test_a_folder_is_halved_for_each_engine_and_counts_its_ranks_once(tmp_path, 
     assert report["config"]["num_blocks"] == 210
     assert [message.partition(": ")[2] for message in caplog.messages] == [
         f"line {last_line} is cut short, and is left out",
-        "has no steps, and is left out",
+        "has no whole step, and is left out",
     ]
 
 

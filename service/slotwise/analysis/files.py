@@ -43,7 +43,8 @@ def numbered_lines(text: str, source: object | None) -> list[Line]:
     filled = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
     if not filled:
         raise FileError("is empty")
-    if len(filled) > 1 and _is_cut_short(lines[-1]):
+    # With no whole step before it there is nothing to keep, and it is more likely a slip in a file written by hand.
+    if len(filled) > 2 and _is_cut_short(lines[-1]):
         filled.pop()
         if source is not None:
             logging.getLogger(__name__).warning("%s: line %d is cut short, and is left out", source, len(lines))

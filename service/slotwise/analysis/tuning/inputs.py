@@ -105,8 +105,8 @@ def _read_folder(folder: Path, settings: dict[str, Any]) -> list[list[Part]]:
     for path in sorted([*folder.glob("*.jsonl"), *folder.glob("*.jsonl.gz")]):
         with naming(path):
             text = read_text(path)
-            if "\n" not in text:  # The sidecar has only begun it.
-                logging.getLogger(__name__).warning("%s: has no steps, and is left out", path)
+            if text.count("\n") < 2:  # The sidecar has only begun it.
+                logging.getLogger(__name__).warning("%s: has no whole step, and is left out", path)
                 continue
             part = _recorded(path, Recording(numbered_lines(text, path)), settings)
         workers.setdefault(tuple(getattr(part.config, name) for name in ("model", *IDENTITY)), []).append(part)
