@@ -7,7 +7,7 @@ import pytest
 
 from slotwise.analysis.files import read_lines
 from slotwise.analysis.recording import Recording
-from slotwise.analysis.traces import read_csv_trace, read_mooncake
+from slotwise.analysis.traces import read_azure, read_mooncake
 from slotwise.planner.errors import FileError
 
 CLEAN = (
@@ -49,7 +49,7 @@ SAVED = {
 
 @pytest.mark.parametrize("content", SAVED.values(), ids=SAVED)
 def test_azure_as_saved(tmp_path, content):
-    assert [request[:3] for request in read(read_csv_trace, tmp_path, content)] == EXPECTED
+    assert [request[:3] for request in read(read_azure, tmp_path, content)] == EXPECTED
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_azure_as_saved(tmp_path, content):
 )
 def test_azure_refusals_name_the_cause(tmp_path, content, message):
     with pytest.raises(FileError, match=message):
-        read(read_csv_trace, tmp_path, content)
+        read(read_azure, tmp_path, content)
 
 
 def test_mooncake_times_are_milliseconds(tmp_path):
@@ -109,7 +109,7 @@ BURSTGPT = (
     ],
 )
 def test_burstgpt_times_are_seconds_and_failed_requests_are_left_out(tmp_path, content):
-    assert [request[:3] for request in read(read_csv_trace, tmp_path, content)] == EXPECTED
+    assert [request[:3] for request in read(read_azure, tmp_path, content)] == EXPECTED
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def test_burstgpt_times_are_seconds_and_failed_requests_are_left_out(tmp_path, c
 )
 def test_burstgpt_times_that_could_be_misread_are_refused(tmp_path, time, message):
     with pytest.raises(FileError, match=f"line 4: Timestamp: .*{message}"):
-        read(read_csv_trace, tmp_path, BURSTGPT.replace("8.25", time))
+        read(read_azure, tmp_path, BURSTGPT.replace("8.25", time))
 
 
 def test_a_recording_cut_at_any_byte_keeps_its_whole_steps(tmp_path, caplog):

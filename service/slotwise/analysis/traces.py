@@ -59,7 +59,8 @@ def read_mooncake(lines: list[Line]) -> list[TraceRequest]:
     return _by_arrival(requests)
 
 
-def read_csv_trace(lines: list[Line]) -> list[TraceRequest]:
+def read_azure(lines: list[Line]) -> list[TraceRequest]:
+    """Also reads BurstGPT's CSV, which has other column names and its times in seconds."""
     at, names = _find_header(lines)
     is_burstgpt = names is BURSTGPT_COLUMNS
     counted = [

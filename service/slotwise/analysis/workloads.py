@@ -7,7 +7,7 @@ from typing import Any
 from slotwise.analysis.files import Line, json_objects, read_lines
 from slotwise.analysis.recording import NumberedStep, Recording
 from slotwise.analysis.simulator import Simulator, size_to_trace
-from slotwise.analysis.traces import TraceRequest, builtin_trace, read_csv_trace, read_mooncake
+from slotwise.analysis.traces import TraceRequest, builtin_trace, read_azure, read_mooncake
 from slotwise.planner.step import Step
 
 
@@ -77,6 +77,6 @@ def load_workload(path: Path | None, settings: dict[str, Any], limit: int | None
 def read_load(lines: list[Line]) -> Recording | list[TraceRequest]:
     """The kind of file is told from its content."""
     if not any(text.lstrip().startswith("{") for _, text in lines[:10]):
-        return read_csv_trace(lines)
+        return read_azure(lines)
     _, first = next(json_objects(lines))
     return Recording(lines) if first.keys() & {"version", "config", "requests"} else read_mooncake(lines)
