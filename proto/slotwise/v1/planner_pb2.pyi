@@ -413,14 +413,16 @@ class AttachRequest(_message.Message):
     def __init__(self, open: _Optional[_Union[Open, _Mapping]] = ..., step: _Optional[bytes] = ..., snapshot: _Optional[bytes] = ...) -> None: ...
 
 class Open(_message.Message):
-    __slots__ = ("protocol_version", "config_json", "wants_shared_memory")
+    __slots__ = ("protocol_version", "config_json", "wants_shared_memory", "alone_since")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     CONFIG_JSON_FIELD_NUMBER: _ClassVar[int]
     WANTS_SHARED_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    ALONE_SINCE_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     config_json: str
     wants_shared_memory: bool
-    def __init__(self, protocol_version: _Optional[int] = ..., config_json: _Optional[str] = ..., wants_shared_memory: bool = ...) -> None: ...
+    alone_since: int
+    def __init__(self, protocol_version: _Optional[int] = ..., config_json: _Optional[str] = ..., wants_shared_memory: bool = ..., alone_since: _Optional[int] = ...) -> None: ...
 
 class AttachResponse(_message.Message):
     __slots__ = ("opened", "plan", "resync", "restored", "refusal")
@@ -437,12 +439,14 @@ class AttachResponse(_message.Message):
     def __init__(self, opened: _Optional[_Union[Opened, _Mapping]] = ..., plan: _Optional[bytes] = ..., resync: _Optional[_Union[Resync, _Mapping]] = ..., restored: _Optional[_Union[Restored, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ...) -> None: ...
 
 class Opened(_message.Message):
-    __slots__ = ("warnings", "shared_memory")
+    __slots__ = ("warnings", "shared_memory", "protocol_version")
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
     SHARED_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     warnings: _containers.RepeatedScalarFieldContainer[str]
     shared_memory: SharedMemory
-    def __init__(self, warnings: _Optional[_Iterable[str]] = ..., shared_memory: _Optional[_Union[SharedMemory, _Mapping]] = ...) -> None: ...
+    protocol_version: int
+    def __init__(self, warnings: _Optional[_Iterable[str]] = ..., shared_memory: _Optional[_Union[SharedMemory, _Mapping]] = ..., protocol_version: _Optional[int] = ...) -> None: ...
 
 class SharedMemory(_message.Message):
     __slots__ = ("socket_name", "token", "request_bytes")
@@ -461,6 +465,40 @@ class Resync(_message.Message):
     def __init__(self, expected_step: _Optional[int] = ...) -> None: ...
 
 class Restored(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ObserveRequest(_message.Message):
+    __slots__ = ("open", "steps")
+    OPEN_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    open: Open
+    steps: ObservedSteps
+    def __init__(self, open: _Optional[_Union[Open, _Mapping]] = ..., steps: _Optional[_Union[ObservedSteps, _Mapping]] = ...) -> None: ...
+
+class ObservedSteps(_message.Message):
+    __slots__ = ("restart", "num_dropped", "steps", "ran_json")
+    RESTART_FIELD_NUMBER: _ClassVar[int]
+    NUM_DROPPED_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    RAN_JSON_FIELD_NUMBER: _ClassVar[int]
+    restart: bool
+    num_dropped: int
+    steps: bytes
+    ran_json: str
+    def __init__(self, restart: bool = ..., num_dropped: _Optional[int] = ..., steps: _Optional[bytes] = ..., ran_json: _Optional[str] = ...) -> None: ...
+
+class ObserveResponse(_message.Message):
+    __slots__ = ("opened", "counted", "refusal")
+    OPENED_FIELD_NUMBER: _ClassVar[int]
+    COUNTED_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    opened: Opened
+    counted: Counted
+    refusal: Refusal
+    def __init__(self, opened: _Optional[_Union[Opened, _Mapping]] = ..., counted: _Optional[_Union[Counted, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ...) -> None: ...
+
+class Counted(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 

@@ -31,7 +31,7 @@ if _version_not_supported:
 
 
 class PlannerServiceStub(object):
-    """Turns scheduler steps into batches. docs/protocol.md describes both calls.
+    """Turns scheduler steps into batches. docs/protocol.md describes the calls.
     """
 
     def __init__(self, channel):
@@ -50,10 +50,15 @@ class PlannerServiceStub(object):
                 request_serializer=slotwise_dot_v1_dot_planner__pb2.AttachRequest.SerializeToString,
                 response_deserializer=slotwise_dot_v1_dot_planner__pb2.AttachResponse.FromString,
                 _registered_method=True)
+        self.Observe = channel.stream_stream(
+                '/slotwise.v1.PlannerService/Observe',
+                request_serializer=slotwise_dot_v1_dot_planner__pb2.ObserveRequest.SerializeToString,
+                response_deserializer=slotwise_dot_v1_dot_planner__pb2.ObserveResponse.FromString,
+                _registered_method=True)
 
 
 class PlannerServiceServicer(object):
-    """Turns scheduler steps into batches. docs/protocol.md describes both calls.
+    """Turns scheduler steps into batches. docs/protocol.md describes the calls.
     """
 
     def Plan(self, request, context):
@@ -65,6 +70,13 @@ class PlannerServiceServicer(object):
 
     def Attach(self, request_iterator, context):
         """Plans one worker's steps in turn. Each request gets one response.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Observe(self, request_iterator, context):
+        """Counts the steps that an engine has run by itself. Each request gets one response.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -83,6 +95,11 @@ def add_PlannerServiceServicer_to_server(servicer, server):
                     request_deserializer=slotwise_dot_v1_dot_planner__pb2.AttachRequest.FromString,
                     response_serializer=slotwise_dot_v1_dot_planner__pb2.AttachResponse.SerializeToString,
             ),
+            'Observe': grpc.stream_stream_rpc_method_handler(
+                    servicer.Observe,
+                    request_deserializer=slotwise_dot_v1_dot_planner__pb2.ObserveRequest.FromString,
+                    response_serializer=slotwise_dot_v1_dot_planner__pb2.ObserveResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'slotwise.v1.PlannerService', rpc_method_handlers)
@@ -91,7 +108,7 @@ def add_PlannerServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class PlannerService(object):
-    """Turns scheduler steps into batches. docs/protocol.md describes both calls.
+    """Turns scheduler steps into batches. docs/protocol.md describes the calls.
     """
 
     @staticmethod
@@ -138,6 +155,33 @@ class PlannerService(object):
             '/slotwise.v1.PlannerService/Attach',
             slotwise_dot_v1_dot_planner__pb2.AttachRequest.SerializeToString,
             slotwise_dot_v1_dot_planner__pb2.AttachResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Observe(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/slotwise.v1.PlannerService/Observe',
+            slotwise_dot_v1_dot_planner__pb2.ObserveRequest.SerializeToString,
+            slotwise_dot_v1_dot_planner__pb2.ObserveResponse.FromString,
             options,
             channel_credentials,
             insecure,

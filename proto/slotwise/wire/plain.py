@@ -5,7 +5,8 @@ from typing import Any
 from google.protobuf.json_format import MessageToDict
 from pydantic_core import from_json
 
-from slotwise.planner.errors import WireError
+from slotwise.planner.errors import StepError, WireError
+from slotwise.planner.limits import MAX_NUM_SEQS
 from slotwise.planner.plan import Plan
 from slotwise.v1 import planner_pb2 as pb
 
@@ -20,6 +21,8 @@ def parse_json(text: str | bytes, field: str | None = None) -> Any:
 
 def request_to_dict(request: pb.PlanRequest) -> dict[str, Any]:
     """The body that `POST /v1/plan` takes for the same call."""
+    if len(request.requests) > MAX_NUM_SEQS:
+        raise StepError(f"has {len(request.requests)} entries, above the limit of {MAX_NUM_SEQS}", "requests")
     size = request.ByteSize()
     request.DiscardUnknownFields()
     if request.ByteSize() != size:

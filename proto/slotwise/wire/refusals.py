@@ -1,7 +1,11 @@
 """Typed errors on the wire."""
 
+from typing import TypeVar
+
 from slotwise.planner.errors import ConfigError, InputError, StepError, WireError
 from slotwise.v1 import planner_pb2 as pb
+
+Response = TypeVar("Response", pb.AttachResponse, pb.ObserveResponse)
 
 _KINDS: dict[type[InputError], pb.RefusalKind] = {
     ConfigError: pb.REFUSAL_KIND_CONFIG,
@@ -20,7 +24,7 @@ def from_refusal(refusal: pb.Refusal) -> InputError:
     return _ERRORS.get(refusal.kind, InputError)(refusal.problem, refusal.field or None, req_id)
 
 
-def unless_refused(response: pb.AttachResponse) -> pb.AttachResponse:
+def unless_refused(response: Response) -> Response:
     if response.HasField("refusal"):
         raise from_refusal(response.refusal)
     return response

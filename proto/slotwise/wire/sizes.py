@@ -25,5 +25,11 @@ def max_plan_bytes(config: Config) -> int:
     return _in_pages(seqs * per_request + arrays)
 
 
+def max_worker_bytes(config: Config) -> int:
+    """The most that a sidecar can come to hold for a worker: its tables, and each message as shared and as copied."""
+    tables = 4 * len(config.kv_groups) * config.max_tracked_requests * max(config.table_widths)
+    return tables + 2 * (max_request_bytes(config) + max_plan_bytes(config))
+
+
 def _in_pages(num_bytes: int) -> int:
     return min(num_bytes + -num_bytes % _HEADERS + _HEADERS, MAX_MESSAGE_BYTES)

@@ -29,6 +29,7 @@ Reason = Literal[
     "data_parallel",
     "context_above_max_capture_size",
     "attention_state",
+    "engine_choice",
 ]
 REASONS: tuple[Reason, ...] = get_args(Reason)
 

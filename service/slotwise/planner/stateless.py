@@ -29,6 +29,6 @@ def compile_kernels(only_for: Config | None = None) -> None:
         (batch,) = planner.plan(roster.resolve(step)).batches
         if isinstance(batch, FlatBatch):
             _ = batch.block_table
-        planner.plan(roster.resolve(Step()))
+        planner.state.update(roster.resolve(Step()), batch.step_indices[:0])  # As a mirror takes in a plan.
         if not only_for:  # No worker needs this.
             Pipeline(config).outline(roster.resolve(step))

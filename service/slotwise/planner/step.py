@@ -17,8 +17,8 @@ GRAPH_MODES: tuple[GraphMode, ...] = get_args(GraphMode)
 # A list, a NumPy array or a CPU tensor, with one entry per request.
 Column = Any
 
-_REQUIRED_KEYS = ("num_computed_tokens", "num_scheduled_tokens")
-_OPTIONAL_KEYS = (
+REQUIRED_KEYS = ("num_computed_tokens", "num_scheduled_tokens")
+OPTIONAL_KEYS = (
     "num_prompt_tokens",
     "num_output_tokens",
     "num_draft_tokens",
@@ -26,7 +26,7 @@ _OPTIONAL_KEYS = (
     "block_ids",
     "new_block_ids",
 )
-_REQUEST_KEYS = frozenset(("id", *_REQUIRED_KEYS, *_OPTIONAL_KEYS))
+_REQUEST_KEYS = frozenset(("id", *REQUIRED_KEYS, *OPTIONAL_KEYS))
 
 
 @dataclass(frozen=True)
@@ -93,13 +93,13 @@ class Step:
 
     @classmethod
     def from_dict(cls, step: object) -> "Step":
-        """Read the JSON form: one line of a recording."""
-        step = _object(step, frozenset(("requests", "finished", "agreed")), "step")
+        """Read the JSON form: one line of a recording. What an observed engine `ran` has no bearing on a plan."""
+        step = _object(step, frozenset(("requests", "finished", "agreed", "ran")), "step")
         requests = host_list(_or_empty(step.get("requests")), "requests")
         for position, request in enumerate(requests):
             if not isinstance(request, dict) or not request.keys() <= _REQUEST_KEYS:
                 _object(request, _REQUEST_KEYS, f"requests[{position}]")
-        keys = set(_REQUIRED_KEYS).union(*requests) - {"id"}
+        keys = set(REQUIRED_KEYS).union(*requests) - {"id"}
         agreed = step.get("agreed")
         if agreed is not None:
             agreed = _object(agreed, frozenset(("num_tokens", "graph_mode")), "agreed")
