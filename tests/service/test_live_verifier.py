@@ -7,6 +7,7 @@ from slotwise.client import Step, connect
 from slotwise.planner.pipeline import Pipeline
 from slotwise.planner.roster import Roster
 from slotwise.server.live_verifier import MAX_BACKLOG, LiveVerifier
+from slotwise.server.side_process import Feed
 from slotwise.wire.packed import pack_plan, pack_step
 from tests.commands import eventually
 from tests.streams import load_stream
@@ -26,7 +27,7 @@ def results(verifier):
 def offer_each(verifier, name):
     """Yields each plan before it is offered."""
     config, steps = load_stream(name)
-    roster, pipeline, feed = Roster(config), Pipeline(config), verifier.feed(1, config)
+    roster, pipeline, feed = Roster(config), Pipeline(config), Feed(verifier, 1, config)
     for number, (fields, _) in enumerate(steps):
         step = Step.from_dict(fields)
         delta = roster.resolve(step)

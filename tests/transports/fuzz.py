@@ -15,8 +15,10 @@ from slotwise.analysis.simulator import Simulator
 from slotwise.client import Config, Step, Verifier, WireError
 from slotwise.planner.roster import Roster
 from slotwise.server.attachment import Attachment
+from slotwise.server.debug import Debug
 from slotwise.server.metrics import Metrics
 from slotwise.server.shared_memory import answer_messages
+from slotwise.server.workers import Sinks
 from slotwise.wire.mailbox import PLAN, SNAPSHOT, STEP
 from slotwise.wire.packed import pack_snapshot, pack_step
 from slotwise.wire.packed_planner import PackedPlanner
@@ -50,7 +52,7 @@ class Served:
 
     def __init__(self, config):
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self.attachment = Attachment(1, "", config, Metrics(), None)
+        self.attachment = Attachment(1, "", config, Sinks(Metrics(), Debug(), None, None))
         with sealed_memfd(max_request_bytes(config) + max_plan_bytes(config)) as memfd:
             self.link, far = (Link(end, memfd, max_request_bytes(config), end is ours) for end in (ours, theirs))
         self.thread = threading.Thread(target=self._serve, args=(far,))

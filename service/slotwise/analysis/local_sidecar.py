@@ -43,7 +43,7 @@ class LocalSidecar(NamedTuple):
 
 
 @contextmanager
-def local_sidecar(*flags: str) -> Iterator[LocalSidecar]:
+def local_sidecar(*flags: str, **variables: str) -> Iterator[LocalSidecar]:
     """Serve on a private Unix socket and a free loopback port, unless `flags` say otherwise."""
     with tempfile.TemporaryDirectory(prefix="slotwise-") as folder:
         log = Path(folder, "log")
@@ -51,6 +51,7 @@ def local_sidecar(*flags: str) -> Iterator[LocalSidecar]:
         command = [sys.executable, "-c", _BOOTSTRAP, "serve", *addresses, *flags]
         # The caller's variables are meant for another sidecar.
         environment = {name: value for name, value in os.environ.items() if not name.startswith("SLOTWISE_")}
+        environment |= variables
         with (
             log.open("w") as stderr,
             subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=stderr, text=True, env=environment) as process,

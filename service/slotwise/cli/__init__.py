@@ -19,5 +19,5 @@ def _log_warnings() -> None:
     logging.basicConfig(format="slotwise: warning: %(message)s")
 
 
-for command in (serve.serve, plan.plan, replay.replay, tune.tune, buckets.buckets, generate.generate):
+for command in (serve.serve, plan.plan, replay.replay, tune.tune, buckets.buckets, generate.generate, serve.compile):
     app.command()(command)

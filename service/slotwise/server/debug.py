@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 from fastapi import APIRouter, Response
-from fastapi.responses import HTMLResponse, JSONResponse, RedirectResponse
+from fastapi.responses import HTMLResponse, RedirectResponse, StreamingResponse
 
 from slotwise.planner.config import Config
 from slotwise.planner.outline import Outline
@@ -90,9 +90,17 @@ class Debug:
 
         @router.get("/workers")
         def describe_workers() -> Response:
-            return JSONResponse({"workers": [worker.describe() for worker in workers()]})
+            return StreamingResponse(_descriptions(workers()), media_type="application/json")
 
         return router
+
+
+def _descriptions(workers: Sequence[Worker]) -> Iterator[str]:
+    """One at a time, since encoding them all at once would hold the GIL and much memory."""
+    yield '{"workers":['
+    for index, worker in enumerate(workers):
+        yield "," * bool(index) + json.dumps(worker.describe(), separators=(",", ":"))
+    yield "]}"
 
 
 def _latest(members: Sequence[tuple[Worker, Group]], chosen: Group | None) -> tuple[int, Outline] | None:

@@ -1,5 +1,6 @@
 """The HTTP server: health, metrics, stateless planning and the debug view."""
 
+import asyncio
 import socket
 import threading
 
@@ -12,22 +13,31 @@ from prometheus_client.exposition import choose_encoder
 from starlette.requests import ClientDisconnect
 
 from slotwise.planner.errors import ConfigError, SlotwiseError, UnavailableError, WireError
-from slotwise.server.address import split_host_port
+from slotwise.server.access import guard
+from slotwise.server.address import is_loopback, split_host_port
+from slotwise.server.openapi import plan_operation
 from slotwise.server.service import Service
 from slotwise.server.statuses import BodyTooLargeError, http_response
+from slotwise.wire import MAX_PLAIN_BYTES
 from slotwise.wire.plain import parse_json
 
-MAX_BODY_BYTES = 2**24
+MAX_BODY_BYTES = MAX_PLAIN_BYTES
+BODY_S = 10
+_BODIES_AT_ONCE = 4
+_MAX_CONNECTIONS = 512
 
 
-def make_app(service: Service) -> FastAPI:
+def make_app(service: Service, is_local: bool) -> FastAPI:
     # The generated docs pages load scripts from other hosts.
     app = FastAPI(title="Slotwise", docs_url=None, redoc_url=None)
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
     registry.register(service.metrics)
-    if service.verifier:
-        registry.register(service.verifier)
+    for process in service.side_processes:
+        registry.register(process)
+    if service.options.http_token or not is_local:
+        app.middleware("http")(guard(service.options.http_token))
+    bodies = asyncio.Semaphore(_BODIES_AT_ONCE)
 
     @app.exception_handler(SlotwiseError)
     async def refuse(_: Request, error: SlotwiseError) -> Response:
@@ -48,13 +58,17 @@ def make_app(service: Service) -> FastAPI:
         encode, content_type = choose_encoder(request.headers.get("accept", ""))
         return Response(encode(registry), media_type=content_type)
 
-    @app.post("/v1/plan")
+    def plan_body(body: bytes) -> Response:
+        with service.one_call_at_a_time:
+            return JSONResponse(service.plan_once(parse_json(body, "body")).to_dict())
+
+    @app.post("/v1/plan", openapi_extra=plan_operation())
     async def plan(request: Request) -> Response:
         """Plan one step with no history. The body is a step in the JSON form, plus `config`."""
         service.require_ready()
         try:
-            body = await _read_body(request)
-            return await run_in_threadpool(lambda: JSONResponse(service.plan_once(parse_json(body, "body")).to_dict()))
+            async with bodies:
+                return await run_in_threadpool(plan_body, await _read_body(request))
         except SlotwiseError:
             service.metrics.add_refusal()
             raise
@@ -64,21 +78,27 @@ def make_app(service: Service) -> FastAPI:
 
 
 async def _read_body(request: Request) -> bytes:
-    body = bytearray()
-    try:
+    async def read() -> bytes:
+        body = bytearray()
         async for chunk in request.stream():
             body += chunk
             if len(body) > MAX_BODY_BYTES:
                 raise BodyTooLargeError(f"is above the limit of {MAX_BODY_BYTES} bytes", "body")
+        return bytes(body)
+
+    try:
+        return await asyncio.wait_for(read(), BODY_S)
     except ClientDisconnect:
         raise WireError("was cut short", "body") from None
-    return bytes(body)
+    except asyncio.TimeoutError:
+        raise WireError(f"did not arrive in {BODY_S} s", "body") from None
 
 
 class HttpServer:
     """Runs in a thread of its own, so that it answers while kernels compile."""
 
-    def __init__(self, address: str, service: Service) -> None:
+    def __init__(self, service: Service) -> None:
+        address = service.options.http
         tcp = split_host_port(address)
         if not tcp:
             raise ConfigError(f"{address!r} is not host:port", "--http")
@@ -91,7 +111,13 @@ class HttpServer:
         # Accepted sockets inherit this. Without it, each reply on a kept-alive connection waits for a delayed ACK.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.address = f"{host}:{listener.getsockname()[1]}"
-        config = uvicorn.Config(make_app(service), log_config=None, log_level="warning", timeout_graceful_shutdown=2)
+        config = uvicorn.Config(
+            make_app(service, is_loopback(host)),
+            log_config=None,
+            log_level="warning",
+            timeout_graceful_shutdown=2,
+            limit_concurrency=_MAX_CONNECTIONS,
+        )
         self._server = uvicorn.Server(config)
         self._thread = threading.Thread(target=self._server.run, args=([listener],), name="slotwise-http", daemon=True)
 

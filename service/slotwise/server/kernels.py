@@ -1,9 +1,7 @@
 """Loading every kernel before the sidecar is ready. If they must be compiled, a second process does half."""
 
 import multiprocessing
-import os
 import signal
-import threading
 from typing import Any
 
 from numba.core import event
@@ -11,6 +9,7 @@ from numba.core import event
 from slotwise.planner.config import Config
 from slotwise.planner.stateless import compile_kernels
 from slotwise.server.shared_memory import compile_doorbell
+from slotwise.server.side_process import exit_with_parent
 from slotwise.wire.warm_up import warm_up
 
 
@@ -43,12 +42,6 @@ def load_kernels() -> None:
 
 def _fill_cache() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    exit_with_parent()
     for profile in ("gaudi", "ascend"):
         compile_kernels(Config(profile=profile, num_blocks=64))
-
-
-def _exit_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)

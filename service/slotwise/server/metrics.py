@@ -1,6 +1,8 @@
 """Prometheus series. A step only adds to plain totals; series are made when they are scraped."""
 
 import copy
+import hashlib
+import json
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
@@ -15,6 +17,12 @@ from slotwise.planner.tally import Histogram, Tally
 
 _PLANNING_BOUNDS_S = (10e-6, 20e-6, 35e-6, 50e-6, 75e-6, 100e-6, 150e-6, 250e-6, 500e-6, 1e-3, 2.5e-3, 10e-3, 0.1)
 _MAX_ENGINES = 1024
+
+
+def shapes_hash(config: Config) -> str:
+    """Names a set of buckets or capture sizes, so that a canary can be told from the rest."""
+    shapes = config.capture_sizes, config.prompt_buckets, config.decode_buckets
+    return hashlib.sha256(json.dumps(shapes).encode()).hexdigest()[:12]
 
 
 class _Engine:
@@ -44,12 +52,16 @@ class Metrics(Collector):
         self._engines: OrderedDict[str, _Engine] = OrderedDict()
         self._refusals = 0
         self._resyncs = 0
-        self.num_workers = 0
+        self._fallback_steps = 0
+        self._observed = dict.fromkeys(("counted", "dropped", "refused"), 0)
+        self._mismatches = 0
+        self.bucket_sets: list[tuple[str, str]] = []  # Each attached worker's hash and layout.
 
-    def add_step(self, config: Config, number: int | None, outline: Outline, seconds: float) -> bool:
+    def add_step(self, config: Config, number: int | None, outline: Outline, seconds: float | None) -> bool:
         """`number` is None for a stateless call. Returns False if another rank has reported the step."""
         with self._lock:
-            self._planning.add(seconds)
+            if seconds is not None:
+                self._planning.add(seconds)
             if is_first := not config.engine_id or self._is_first(config, number):
                 self._tally.add(outline)
         return is_first
@@ -58,13 +70,22 @@ class Metrics(Collector):
         with self._lock:
             self._refusals += 1
 
-    def add_resync(self) -> None:
+    def add_resync(self, num_planned_alone: int) -> None:
         with self._lock:
             self._resyncs += 1
+            self._fallback_steps += num_planned_alone
+
+    def add_observed(self, result: str, num_steps: int) -> None:
+        with self._lock:
+            self._observed[result] += num_steps
+
+    def add_mismatch(self) -> None:
+        with self._lock:
+            self._mismatches += 1
 
     def collect(self) -> Iterator[Metric]:
         with self._lock:
-            tally, planning = copy.deepcopy((self._tally, self._planning))
+            tally, planning, observed = copy.deepcopy((self._tally, self._planning, self._observed))
         yield counter("steps", "Steps that ran requests.", "composition", tally.steps)
         yield counter("tokens", "Real tokens.", "phase", tally.tokens)
         yield counter("padding_tokens", "Padding tokens.", "cause", tally.padding_tokens)
@@ -85,7 +106,16 @@ class Metrics(Collector):
         yield _histogram("planning_seconds", "Time to plan a step, without the transport.", planning)
         yield CounterMetricFamily("slotwise_refusals", "Configs, steps and messages refused.", self._refusals)
         yield CounterMetricFamily("slotwise_resyncs", "Times that a worker sent its whole state.", self._resyncs)
-        yield GaugeMetricFamily("slotwise_workers", "Attached workers.", self.num_workers)
+        yield CounterMetricFamily("slotwise_fallback_steps", "Steps that workers planned alone.", self._fallback_steps)
+        yield counter("observed_steps", "Steps of observed engines.", "result", observed)
+        yield CounterMetricFamily(
+            "slotwise_observed_mismatches", "Observed steps that ran other shapes than expected.", self._mismatches
+        )
+        yield GaugeMetricFamily("slotwise_workers", "Attached workers.", len(self.bucket_sets))
+        info = GaugeMetricFamily("slotwise_bucket_set_info", "Shapes that workers warm.", labels=["hash", "layout"])
+        for labels in sorted(set(self.bucket_sets)):
+            info.add_metric(labels, 1)
+        yield info
 
     def _is_first(self, config: Config, number: int | None) -> bool:
         if number is None:

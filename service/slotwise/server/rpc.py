@@ -1,44 +1,53 @@
-"""The gRPC server: `Plan`, `Attach`, health and reflection."""
+"""The gRPC listener, with health and reflection."""
 
+import logging
+import os
 import socket
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from slotwise.planner.config import Config
-from slotwise.planner.errors import ConfigError, InputError, SlotwiseError, UnavailableError, WireError
-from slotwise.server.address import split_host_port
-from slotwise.server.attachment import Attachment
+from slotwise.planner.errors import ConfigError, UnavailableError
+from slotwise.server.address import is_loopback, split_host_port
+from slotwise.server.calls import SERVICE_NAME, Calls
+from slotwise.server.options import Options
 from slotwise.server.service import Service
-from slotwise.server.shared_memory import make_offer, remove_stale_offers
-from slotwise.server.statuses import grpc_status
-from slotwise.v1 import planner_pb2 as pb
-from slotwise.v1 import planner_pb2_grpc
-from slotwise.wire import MESSAGE_SIZE_OPTIONS, PROTOCOL_VERSION
-from slotwise.wire.plain import parse_json, request_to_dict, to_response
-from slotwise.wire.refusals import to_refusal
+from slotwise.server.shared_memory import remove_stale_offers
+from slotwise.server.tls import server_credentials
+from slotwise.wire import MESSAGE_SIZE_OPTIONS
 from slotwise.wire.shared_memory import socket_path
 
-SERVICE_NAME = pb.DESCRIPTOR.services_by_name["PlannerService"].full_name
+logger = logging.getLogger(__name__)
+
 # Each attached worker holds a thread. These serve the other calls.
 _SPARE_THREADS = 16
+_MAX_WAITING_CALLS = 1024
 _GRACE_S = 0.5
+# A peer whose host has gone closes nothing, and would hold its place for ever.
+_KEEPALIVE = (
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.keepalive_timeout_ms", 30_000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
 
 
 class RpcServer:
-    def __init__(self, address: str, service: Service) -> None:
-        # Without SO_REUSEPORT, a second sidecar on the same port fails instead of taking half the workers.
-        options = [*MESSAGE_SIZE_OPTIONS, ("grpc.so_reuseport", 0)]
-        self._server = grpc.server(ThreadPoolExecutor(service.max_workers + _SPARE_THREADS), options=options)
-        planner_pb2_grpc.add_PlannerServiceServicer_to_server(_Servicer(service, socket_path(address)), self._server)
+    def __init__(self, service: Service) -> None:
+        address, num_threads = service.options.grpc, service.options.max_workers + _SPARE_THREADS
+        is_unix = address.startswith(("unix:", "unix-abstract:"))
+        self._server = grpc.server(
+            ThreadPoolExecutor(num_threads),
+            handlers=[Calls(service, socket_path(address)).handler()],
+            # Without SO_REUSEPORT, a second sidecar on the same port fails instead of taking half the workers.
+            options=[*MESSAGE_SIZE_OPTIONS, ("grpc.so_reuseport", 0), *(() if is_unix else _KEEPALIVE)],
+            maximum_concurrent_rpcs=num_threads + _MAX_WAITING_CALLS,
+        )
         self._health = health.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection((SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME), self._server)
-        self.address = self._bind(address)
+        self.address = (self._bind_unix if is_unix else self._bind_tcp)(service.options)
 
     def start(self) -> None:
         self._health.set(SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
@@ -48,21 +57,36 @@ class RpcServer:
         self._health.enter_graceful_shutdown()
         self._server.stop(_GRACE_S).wait()
 
-    def _bind(self, address: str) -> str:
-        is_unix = address.startswith(("unix:", "unix-abstract:"))
-        tcp = None if is_unix else split_host_port(address)
-        if not is_unix and not tcp:
-            raise ConfigError(f"{address!r} is neither unix:///path nor host:port", "--grpc")
+    def _bind_unix(self, options: Options) -> str:
+        address = options.grpc
+        if server_credentials(options):
+            raise ConfigError("is for HOST:PORT; a Unix socket is guarded by --socket-mode", "--tls-cert")
         if path := socket_path(address):
             if _is_listening(path):
                 raise UnavailableError(f"cannot listen on {address}: another process is listening there")
             remove_stale_offers(path)
+        umask = os.umask(0o777 & ~options.socket_mode)  # A chmod afterwards would leave a moment open.
         try:
-            bound_port = self._server.add_insecure_port(address)
+            self._server.add_insecure_port(address)
         except RuntimeError:
-            cause = "is its folder missing, or the path too long?" if is_unix else "is the port in use?"
-            raise UnavailableError(f"cannot listen on {address}: {cause}") from None
-        return f"{tcp[0]}:{bound_port}" if tcp else address
+            raise UnavailableError(
+                f"cannot listen on {address}: is its folder missing, or the path too long?"
+            ) from None
+        finally:
+            os.umask(umask)
+        return address
+
+    def _bind_tcp(self, options: Options) -> str:
+        address, credentials, server = options.grpc, server_credentials(options), self._server
+        if not (tcp := split_host_port(address)):
+            raise ConfigError(f"{address!r} is neither unix:///path nor host:port", "--grpc")
+        try:
+            port = server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
+        except RuntimeError:
+            raise UnavailableError(f"cannot listen on {address}: is the port in use?") from None
+        if not is_loopback(tcp[0]) and not options.tls_client_ca:
+            logger.warning("anyone who reaches %s can attach; --tls-client-ca asks for certificates", address)
+        return f"{tcp[0]}:{port}"
 
 
 def _is_listening(path: str) -> bool:
@@ -73,77 +97,3 @@ def _is_listening(path: str) -> bool:
         except OSError:
             return False
     return True
-
-
-class _Servicer(planner_pb2_grpc.PlannerServiceServicer):
-    def __init__(self, service: Service, socket_path: str | None) -> None:
-        self._service = service
-        self._socket_path = socket_path
-
-    def Plan(self, request: pb.PlanRequest, context: grpc.ServicerContext) -> pb.PlanResponse:
-        try:
-            return to_response(self._service.plan_once(request_to_dict(request)))
-        except SlotwiseError as error:
-            self._service.metrics.add_refusal()
-            context.abort_with_status(grpc_status(error))
-
-    def Attach(
-        self, requests: Iterator[pb.AttachRequest], context: grpc.ServicerContext
-    ) -> Iterator[pb.AttachResponse]:
-        try:
-            with self._service.place():
-                opening, config = _read_opening(requests)
-                with self._service.attach(config, context.peer()) as attachment:
-                    yield from self._serve(attachment, opening, requests, context)
-        except InputError as error:
-            yield self._refuse(error)
-        except UnavailableError as error:
-            self._service.metrics.add_refusal()
-            context.abort_with_status(grpc_status(error))
-        except grpc.RpcError:
-            return  # The worker has gone.
-
-    def _serve(
-        self,
-        attachment: Attachment,
-        opening: pb.Open,
-        requests: Iterator[pb.AttachRequest],
-        context: grpc.ServicerContext,
-    ) -> Iterator[pb.AttachResponse]:
-        """One thread serves a worker, on one transport, so no two kernels ever work on its state at once."""
-        offer = make_offer(self._socket_path, attachment) if opening.wants_shared_memory else None
-        if offer is None:
-            yield pb.AttachResponse(opened=pb.Opened(warnings=attachment.warnings))
-            for request in requests:
-                yield self._answer(attachment, request)
-                attachment.after_reply()
-            return
-        with closing(offer):
-            if context.add_callback(offer.interrupt):
-                yield pb.AttachResponse(opened=pb.Opened(warnings=attachment.warnings, shared_memory=offer.terms))
-                if refusal := offer.serve():
-                    yield refusal
-
-    def _answer(self, attachment: Attachment, request: pb.AttachRequest) -> pb.AttachResponse:
-        kind = request.WhichOneof("message")
-        try:
-            if kind not in ("step", "snapshot"):
-                raise WireError("must be a step or a snapshot once the stream is open", "message")
-            answer = attachment.respond(kind == "step", getattr(request, kind))
-        except WireError as error:
-            return attachment.refuse(error)
-        return answer if isinstance(answer, pb.AttachResponse) else pb.AttachResponse(plan=answer.tobytes())
-
-    def _refuse(self, error: InputError) -> pb.AttachResponse:
-        self._service.metrics.add_refusal()
-        return pb.AttachResponse(refusal=to_refusal(error))
-
-
-def _read_opening(requests: Iterator[pb.AttachRequest]) -> tuple[pb.Open, Config]:
-    request = next(requests, pb.AttachRequest())
-    if not request.HasField("open"):
-        raise WireError("must be open at the start of the stream", "message")
-    if request.open.protocol_version != PROTOCOL_VERSION:
-        problem = f"the worker speaks {request.open.protocol_version}, and this sidecar {PROTOCOL_VERSION}"
-        raise ConfigError(problem, "protocol_version")
-    return request.open, Config.from_dict(parse_json(request.open.config_json, "config_json"))

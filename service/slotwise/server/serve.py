@@ -4,41 +4,48 @@ import logging
 import os
 import queue
 import signal
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 
 from slotwise.server.http import HttpServer
 from slotwise.server.kernels import load_kernels
-from slotwise.server.live_verifier import LiveVerifier
 from slotwise.server.logs import configure_logging
+from slotwise.server.options import Options
 from slotwise.server.rpc import RpcServer
 from slotwise.server.service import Service
 
 logger = logging.getLogger(__name__)
 
+_DRAIN_S = 5
+# How long a worker's thread may wait for the GIL while a scrape or a page is made. Python's default is 5 ms.
+_SWITCH_INTERVAL_S = 0.0005
 
-def serve(grpc_address: str, http_address: str, verify: bool, max_workers: int) -> None:
-    configure_logging()
-    service = Service(max_workers, LiveVerifier() if verify else None)
+
+def serve(options: Options) -> None:
+    configure_logging(options.log_format)
+    service = Service(options)
     signals: queue.SimpleQueue[int] = queue.SimpleQueue()  # Unlike an Event, safe to use in a signal handler.
     # A compile cannot be interrupted, and until it ends there is nothing to drain.
     _on_stop_signal(lambda number: os._exit(128 + number))
-    http = HttpServer(http_address, service)
-    rpc = RpcServer(grpc_address, service)
+    http = HttpServer(service)
+    rpc = RpcServer(service)
     with ExitStack() as running:
-        for part in (http, service.verifier):
-            if part:
-                part.start()
-                running.callback(part.stop)
+        http.start()
+        running.callback(http.stop)
+        for process in service.side_processes:
+            process.start()
+            running.callback(process.stop, _DRAIN_S)
         logger.info("loading kernels; the first start compiles them")
         load_kernels()
+        sys.setswitchinterval(_SWITCH_INTERVAL_S)
         _on_stop_signal(signals.put)
         rpc.start()
         running.callback(rpc.stop)
         service.ready = True
         # Scripts read this line for the ports that were picked.
         print(f"slotwise ready grpc={rpc.address} http=http://{http.address}", flush=True)
-        signals.get()
+        logger.info("draining after %s", signal.Signals(signals.get()).name)
         service.ready = False
 
 

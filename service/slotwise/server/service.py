@@ -6,9 +6,10 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 from slotwise.planner.config import Config
-from slotwise.planner.errors import StepError, UnavailableError, brief
+from slotwise.planner.errors import ConfigError, StepError, UnavailableError, brief
 from slotwise.planner.outline import outline_of
 from slotwise.planner.plan import Plan
 from slotwise.planner.stateless import plan_once
@@ -17,23 +18,33 @@ from slotwise.server.attachment import Attachment
 from slotwise.server.debug import Debug
 from slotwise.server.live_verifier import LiveVerifier
 from slotwise.server.metrics import Metrics
+from slotwise.server.options import Options
+from slotwise.server.recorder import Recorder
+from slotwise.server.workers import Sinks, Worker
+from slotwise.wire.sizes import max_worker_bytes
 
 logger = logging.getLogger(__name__)
 
+AnyWorker = TypeVar("AnyWorker", bound=Worker)
 _SETTLE_S = 1
 
 
 class Service:
-    def __init__(self, max_workers: int, verifier: LiveVerifier | None) -> None:
-        self.max_workers = max_workers
-        self.verifier = verifier
+    def __init__(self, options: Options) -> None:
+        self.options = options
         self.metrics = Metrics()
         self.debug = Debug()
+        verifier = LiveVerifier(options.log_format) if options.verify else None
+        recorder = Recorder(options.record, options.record_bytes, options.log_format) if options.record else None
+        self.side_processes: list[LiveVerifier | Recorder] = [each for each in (verifier, recorder) if each]
         self.ready = False
+        # Held from parsing a stateless call to encoding its answer, which bounds their memory. The GIL would anyway.
+        self.one_call_at_a_time = threading.Lock()
+        self._sinks = Sinks(self.metrics, self.debug, verifier, recorder)
         self._lock = threading.Lock()
-        self._places = threading.Semaphore(max_workers)
+        self._places = threading.Semaphore(options.max_workers)
         self._worker_ids = itertools.count(1)
-        self._attachments: dict[int, Attachment] = {}
+        self._workers: dict[int, Worker] = {}
 
     def require_ready(self) -> None:
         if not self.ready:
@@ -44,47 +55,59 @@ class Service:
         started = time.perf_counter()
         if not isinstance(body, dict):
             raise StepError(f"must be an object with config and requests, not {brief(body)}", "body")
-        config = Config.from_dict(body.get("config"))
+        config = self.read_config(body.get("config"))
         plan = plan_once(config, Step.from_dict({key: value for key, value in body.items() if key != "config"}))
         self.metrics.add_step(config, None, outline_of(plan, config), time.perf_counter() - started)
         return plan
+
+    def read_config(self, values: object) -> Config:
+        config, limit = Config.from_dict(values), self.options.max_worker_bytes
+        if (needed := max_worker_bytes(config)) > limit:
+            problem = f"could come to need {needed} bytes, above the sidecar's --max-worker-bytes of {limit}"
+            raise ConfigError(f"{problem}; lower max_model_len or max_tracked_requests", "config")
+        return config
 
     @contextmanager
     def place(self) -> Iterator[None]:
         """A stream holds a thread from its start, so it takes a worker's place even before it sends its config."""
         if not self._places.acquire(blocking=False):
-            raise UnavailableError(f"full: {self.max_workers} workers are attached; raise --max-workers")
+            raise UnavailableError(f"full: {self.options.max_workers} workers are attached; raise --max-workers")
         try:
             yield
         finally:
             self._places.release()
 
     @contextmanager
-    def attach(self, config: Config, peer: str) -> Iterator[Attachment]:
-        with self._lock:
-            worker_id = next(self._worker_ids)
-            feed = self.verifier.feed(worker_id, config) if self.verifier else None
-            attachment = self._attachments[worker_id] = Attachment(
-                worker_id, peer, config, self.metrics, self.debug, feed
-            )
-            self.metrics.num_workers = len(self._attachments)
-        logger.info("worker %d attached: profile %s, model %r", worker_id, config.profile, config.model)
-        for warning in attachment.warnings:
+    def attach(self, kind: type[AnyWorker], config: Config, peer: str) -> Iterator[AnyWorker]:
+        worker_id = next(self._worker_ids)
+        worker = kind(worker_id, peer, config, self._sinks)
+        with self._changing_workers():
+            self._workers[worker_id] = worker
+        logger.info(
+            "worker %d attached to %s: profile %s, model %r", worker_id, kind.mode, config.profile, config.model
+        )
+        for warning in worker.warnings:
             logger.warning("worker %d: %s", worker_id, warning)
         try:
-            yield attachment
+            yield worker
         finally:
-            attachment.close()
-            with self._lock:
-                del self._attachments[worker_id]
-                self.metrics.num_workers = len(self._attachments)
-            logger.info("worker %d left after %d steps", worker_id, attachment.num_steps)
+            worker.close()
+            with self._changing_workers():
+                del self._workers[worker_id]
+            logger.info("worker %d left after %d steps", worker_id, worker.num_steps)
 
-    def settled_workers(self) -> list[Attachment]:
+    def settled_workers(self) -> list[Worker]:
         """The attached workers, once every plan that they have been sent so far is counted."""
         with self._lock:
-            answered = {attachment: attachment.num_answered[0] for attachment in self._attachments.values()}
+            workers = list(self._workers.values())
+        answered = {each: each.num_answered[0] for each in workers if isinstance(each, Attachment)}
         deadline = time.monotonic() + _SETTLE_S
         while any(each.num_counted < count for each, count in answered.items()) and time.monotonic() < deadline:
             time.sleep(0.001)
-        return list(answered)
+        return workers
+
+    @contextmanager
+    def _changing_workers(self) -> Iterator[None]:
+        with self._lock:
+            yield
+            self.metrics.bucket_sets = [(each.shapes_hash, each.config.layout) for each in self._workers.values()]

@@ -57,7 +57,7 @@ class Offer:
             logger.debug("worker %d: %s", self._attachment.worker_id, error)
         except WireError as error:
             logger.warning("worker %d is cut off: %s", self._attachment.worker_id, error)
-            refusal = self._attachment.refuse(error)
+            refusal = pb.AttachResponse(refusal=self._attachment.refuse(error))
             if link:
                 link.send(RESPONSE, refusal.SerializeToString())
             return refusal

@@ -1,0 +1,149 @@
+"""The gRPC calls: `Plan`, `Attach` and `Observe`."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from slotwise.planner.config import Config
+from slotwise.planner.errors import ConfigError, InputError, SlotwiseError, UnavailableError, WireError
+from slotwise.server.attachment import Attachment
+from slotwise.server.observation import Observation
+from slotwise.server.service import AnyWorker, Service
+from slotwise.server.shared_memory import make_offer
+from slotwise.server.statuses import grpc_status
+from slotwise.v1 import planner_pb2 as pb
+from slotwise.wire import MAX_PLAIN_BYTES, PROTOCOL_VERSION
+from slotwise.wire.plain import parse_json, request_to_dict, to_response
+from slotwise.wire.refusals import Response, to_refusal
+
+SERVICE_NAME = pb.DESCRIPTOR.services_by_name["PlannerService"].full_name
+# A stream that has sent no config by then gives up its place.
+OPENING_S = 10
+
+
+class Calls:
+    def __init__(self, service: Service, socket_path: str | None) -> None:
+        self._service = service
+        self._socket_path = socket_path
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        """Not the generated one, which would parse a `Plan` call before its size could be checked."""
+        attach = partial(self._stream, Attachment, pb.AttachResponse, self._drive)
+        observe = partial(self._stream, Observation, pb.ObserveResponse, self._observe)
+        stream = grpc.stream_stream_rpc_method_handler
+        methods: dict[str, Any] = {
+            "Plan": grpc.unary_unary_rpc_method_handler(self._plan),
+            "Attach": stream(attach, pb.AttachRequest.FromString, pb.AttachResponse.SerializeToString),
+            "Observe": stream(observe, pb.ObserveRequest.FromString, pb.ObserveResponse.SerializeToString),
+        }
+        return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)
+
+    def _plan(self, request: bytes, context: grpc.ServicerContext) -> bytes:
+        try:
+            _check_size(request, "PlanRequest")
+            with self._service.one_call_at_a_time:
+                body = request_to_dict(_parse_plan_request(request))
+                return to_response(self._service.plan_once(body)).SerializeToString()
+        except SlotwiseError as error:
+            self._service.metrics.add_refusal()
+            context.abort_with_status(grpc_status(error))
+
+    def _stream(
+        self,
+        kind: type[AnyWorker],
+        response: type[Response],
+        serve: Callable[[AnyWorker, pb.Open, Any, grpc.ServicerContext], Iterator[Response]],
+        requests: Iterator[Any],
+        context: grpc.ServicerContext,
+    ) -> Iterator[Response]:
+        try:
+            with self._service.place():
+                opening, config = self._read_opening(requests, context)
+                with self._service.attach(kind, config, context.peer()) as worker:
+                    yield from serve(worker, opening, requests, context)
+        except InputError as error:
+            self._service.metrics.add_refusal()
+            yield response(refusal=to_refusal(error))
+        except UnavailableError as error:
+            self._service.metrics.add_refusal()
+            context.abort_with_status(grpc_status(error))
+        except grpc.RpcError:
+            return  # The worker has gone.
+
+    def _read_opening(self, requests: Iterator[Any], context: grpc.ServicerContext) -> tuple[pb.Open, Config]:
+        deadline = threading.Timer(OPENING_S, context.cancel)
+        deadline.start()
+        try:
+            request = next(requests, None)
+        finally:
+            deadline.cancel()
+        if request is None or not request.HasField("open"):
+            raise WireError("must be open at the start of the stream", "message")
+        opening = request.open
+        if opening.protocol_version != PROTOCOL_VERSION:
+            problem = f"the worker speaks {opening.protocol_version}, and this sidecar {PROTOCOL_VERSION}"
+            raise ConfigError(problem, "protocol_version")
+        _check_size(opening.config_json, "config_json")
+        with self._service.one_call_at_a_time:
+            return opening, self._service.read_config(parse_json(opening.config_json, "config_json"))
+
+    def _drive(
+        self,
+        attachment: Attachment,
+        opening: pb.Open,
+        requests: Iterator[pb.AttachRequest],
+        context: grpc.ServicerContext,
+    ) -> Iterator[pb.AttachResponse]:
+        """One thread serves a worker, on one transport, so no two kernels ever work on its state at once."""
+        attachment.alone_since = opening.alone_since if opening.HasField("alone_since") else None
+        opened = pb.Opened(warnings=attachment.warnings, protocol_version=PROTOCOL_VERSION)
+        offer = make_offer(self._socket_path, attachment) if opening.wants_shared_memory else None
+        if offer is None:
+            yield pb.AttachResponse(opened=opened)
+            for request in requests:
+                yield _answer(attachment, request)
+                attachment.after_reply()
+            return
+        with closing(offer):
+            if context.add_callback(offer.interrupt):
+                opened.shared_memory.CopyFrom(offer.terms)
+                yield pb.AttachResponse(opened=opened)
+                if refusal := offer.serve():
+                    yield refusal
+
+    def _observe(
+        self, observation: Observation, _: pb.Open, requests: Iterator[pb.ObserveRequest], __: grpc.ServicerContext
+    ) -> Iterator[pb.ObserveResponse]:
+        yield pb.ObserveResponse(opened=pb.Opened(warnings=observation.warnings, protocol_version=PROTOCOL_VERSION))
+        for request in requests:
+            if not request.HasField("steps"):
+                raise WireError("must be steps once the stream is open", "message")
+            yield observation.respond(request.steps)
+
+
+def _answer(attachment: Attachment, request: pb.AttachRequest) -> pb.AttachResponse:
+    kind = request.WhichOneof("message")
+    try:
+        if kind not in ("step", "snapshot"):
+            raise WireError("must be a step or a snapshot once the stream is open", "message")
+        answer = attachment.respond(kind == "step", getattr(request, kind))
+    except WireError as error:
+        return pb.AttachResponse(refusal=attachment.refuse(error))
+    return answer if isinstance(answer, pb.AttachResponse) else pb.AttachResponse(plan=answer.tobytes())
+
+
+def _check_size(data: bytes | str, field: str) -> None:
+    if len(data) > MAX_PLAIN_BYTES:
+        raise WireError(f"is above the limit of {MAX_PLAIN_BYTES} bytes", field)
+
+
+def _parse_plan_request(data: bytes) -> pb.PlanRequest:
+    try:
+        return pb.PlanRequest.FromString(data)
+    except DecodeError:
+        raise WireError("is garbled", "PlanRequest") from None

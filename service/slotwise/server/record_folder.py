@@ -1,0 +1,73 @@
+"""A folder of recordings that never outgrows its bound: the oldest files make way."""
+
+import errno
+import io
+from contextlib import suppress
+from datetime import datetime, timezone
+from pathlib import Path
+
+# Only these are ever deleted.
+_PATTERN = "slotwise-????????T??????.??????Z-worker*.jsonl"
+_FILES_IN_THE_BOUND = 16
+_MAX_FILE_BYTES = 2**26
+
+
+class RecordFolder:
+    def __init__(self, path: Path, max_bytes: int) -> None:
+        self._path = path
+        self._max_bytes = max_bytes
+        self._file_bytes = min(max_bytes // _FILES_IN_THE_BOUND, _MAX_FILE_BYTES)
+        self._sizes = {each: each.stat().st_size for each in sorted(path.glob(_PATTERN))}  # Oldest first.
+        self._total = sum(self._sizes.values())
+        self._open: dict[Path, io.FileIO] = {}
+
+    def create(self, worker_id: int, data: bytes) -> Path:
+        """Raises OSError, as `append` does."""
+        now = datetime.now(timezone.utc)
+        path = self._path / f"slotwise-{now:%Y%m%dT%H%M%S.%f}Z-worker{worker_id}.jsonl"
+        if len(data) > self._max_bytes:
+            raise OSError(errno.EFBIG, "one step with its header is larger than --record-bytes")
+        self._make_room(len(data))
+        self._open[path], self._sizes[path] = io.FileIO(path, "x"), 0
+        self._write(path, data)
+        return path
+
+    def append(self, path: Path, data: bytes) -> bool:
+        """False if the file is full or gone, so that the caller must start another."""
+        if path in self._open and self._sizes[path] + len(data) <= self._file_bytes:
+            self._make_room(len(data))
+            if path in self._open:
+                self._write(path, data)
+                return True
+        self.close(path)
+        return False
+
+    def close(self, path: Path) -> None:
+        if file := self._open.pop(path, None):
+            with suppress(OSError):
+                file.close()
+
+    def _write(self, path: Path, data: bytes) -> None:
+        """Unbuffered, so that a kill loses no step that was counted as written."""
+        file, size = self._open[path], self._sizes[path]
+        try:
+            if file.write(data) != len(data):
+                raise OSError(errno.ENOSPC, "the disk is full")
+        except OSError:
+            with suppress(OSError):
+                file.truncate(size)
+            self.close(path)
+            if not size:
+                self._delete(path)
+            raise
+        self._sizes[path] += len(data)
+        self._total += len(data)
+
+    def _make_room(self, num_bytes: int) -> None:
+        while self._total + num_bytes > self._max_bytes:
+            self._delete(next(iter(self._sizes)))
+
+    def _delete(self, path: Path) -> None:
+        self.close(path)
+        path.unlink(missing_ok=True)
+        self._total -= self._sizes.pop(path)
