@@ -8,6 +8,7 @@ from pathlib import Path
 from slotwise.analysis.local_sidecar import local_sidecar
 from slotwise.client import Step
 from slotwise.client.buffers import TorchBuffers
+from slotwise.client.call import Endpoint
 from slotwise.client.stream import Stream
 from slotwise.vllm import to_step
 from slotwise.wire.packed import pack_step
@@ -42,7 +43,7 @@ def wait_at_result(planner, buffers):
 
 def exchange(stack, target, config):
     """The sidecar and the hop, without the worker's own work."""
-    stream = Stream(target, config, 60, wait_for_ready=True)
+    stream = Stream(Endpoint(target), config, 60, wait_for_ready=True)
     stack.callback(stream.close)
     return timed(lambda step: (stream.send_step(step, False), stream.receive()))
 

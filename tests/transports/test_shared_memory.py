@@ -13,6 +13,8 @@ import pytest
 
 from slotwise.analysis.local_sidecar import local_sidecar
 from slotwise.client import Config, Step, UnavailableError, connect
+from slotwise.client.call import Endpoint
+from slotwise.client.stream import Stream
 from slotwise.v1 import planner_pb2 as pb
 from slotwise.wire.packed import pack_snapshot
 from tests.cases import batch, config, known, new, step
@@ -69,11 +71,9 @@ def test_a_kill_leaves_only_the_grpc_socket_even_in_the_longest_path(tmp_path_fa
 
 
 def test_the_next_sidecar_removes_an_offer_that_a_kill_cut_short(tmp_path):
-    from slotwise.client.stream import Stream
-
     address = f"unix://{tmp_path}/s"
     with local_sidecar("--grpc", address) as running:
-        stream = Stream(address, config(), 5, True, wants_shared_memory=True)
+        stream = Stream(Endpoint(address), config(), 5, True, wants_shared_memory=True)
         running.process.kill()
         running.process.wait()
         stream.close()

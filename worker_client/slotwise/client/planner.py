@@ -3,6 +3,9 @@
 import logging
 from typing import Literal
 
+import grpc
+
+from slotwise.client.call import endpoint_at
 from slotwise.planner.config import Config
 from slotwise.planner.delta import Delta
 from slotwise.planner.errors import ConfigError, StepError, UnavailableError, brief
@@ -24,6 +27,7 @@ def connect(
     transport: Literal["auto", "grpc", "shm"] = "auto",
     fallback: bool = True,
     timeout_s: float = 5.0,
+    credentials: grpc.ChannelCredentials | None = None,
 ) -> "Planner":
     """Attach to the sidecar at `unix:///path` or `host:port`, or plan in this process with `embedded`.
 
@@ -32,34 +36,39 @@ def connect(
     """
     if not isinstance(config, Config):
         raise ConfigError(f"must be a Config, not {brief(config)}; Config.from_dict reads the JSON form", "config")
-    if target != EMBEDDED and not (
-        isinstance(target, str) and ":" in target and not target.startswith(("http://", "https://"))
-    ):
-        raise ConfigError(f"{brief(target)} is none of unix:///path, host:port and {EMBEDDED}", "target")
     if transport not in ("auto", "grpc", "shm"):
         raise ConfigError(f"{brief(transport)} is not supported; use auto, grpc or shm", "transport")
-    if transport == "shm" and not target.startswith("unix:"):
+    if transport == "shm" and not str(target).startswith("unix:"):
         raise ConfigError(f"shm needs a unix:///path target, not {brief(target)}", "transport")
     if not isinstance(timeout_s, (int, float)) or not 0 < timeout_s <= _MAX_TIMEOUT_S:
         raise ConfigError(f"must be above 0 and at most {_MAX_TIMEOUT_S}, not {brief(timeout_s)}", "timeout_s")
-    return Planner(target, config, fallback, timeout_s, transport)
+    return Planner(target, config, fallback, timeout_s, transport, credentials)
 
 
 class Planner:
     """One worker's planner, made by `connect`. Use it from one thread at a time."""
 
-    def __init__(self, target: str, config: Config, fallback: bool, timeout_s: float, transport: str = "auto") -> None:
+    def __init__(
+        self,
+        target: str,
+        config: Config,
+        fallback: bool,
+        timeout_s: float,
+        transport: str = "auto",
+        credentials: grpc.ChannelCredentials | None = None,
+    ) -> None:
         # These load Numba, which importing the client must not.
         from slotwise.client.sidecar import Sidecar
         from slotwise.wire.packed_planner import PackedPlanner
         from slotwise.wire.warm_up import warm_up
 
+        endpoint = None if target == EMBEDDED else endpoint_at(target, credentials)
         warm_up(config)
         self.config = config
         self._roster = Roster(config)
         # Its state is the mirror. It takes in the sidecar's plans too, so it can take over at any step.
         self._local = PackedPlanner(config)
-        self._sidecar = None if target == EMBEDDED else Sidecar(target, self._local, transport, timeout_s, fallback)
+        self._sidecar = Sidecar(endpoint, self._local, transport, timeout_s, fallback) if endpoint else None
         self._pending: PendingPlan | None = None
         self._uncommitted: Delta | None = None
         self._closed = False

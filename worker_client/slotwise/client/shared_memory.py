@@ -23,20 +23,22 @@ _MAX_ROOM = 2**16
 class SharedMemory:
     """Used as a Stream is. Raises OSError if the offered socket cannot be reached."""
 
-    def __init__(self, target: str, grpc_path: str, stream: Stream, offer: pb.SharedMemory, timeout_s: float) -> None:
+    def __init__(
+        self, target: str, grpc_path: str, stream: Stream, offer: pb.SharedMemory, timeout_s: float, opening_s: float
+    ) -> None:
         self._target = target
         self._timeout_s = timeout_s
         self._room, self._num_sent = np.empty(0, UINT8), 0
         self._doorbell = doorbell = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self.close = weakref.finalize(self, _close, doorbell, stream)
         try:
-            doorbell.settimeout(timeout_s)
+            doorbell.settimeout(opening_s)
             with beside(grpc_path, offer.socket_name) as path:
                 doorbell.connect(path)
             doorbell.send(offer.token, socket.MSG_NOSIGNAL)
             _, memfds, _, _ = socket.recv_fds(doorbell, 16, 1, socket.MSG_CMSG_CLOEXEC)
             if not memfds:
-                raise ConnectionError("the sidecar sent no memory")
+                raise OSError("the sidecar sent no memory")
             try:
                 self._link = Link(doorbell, memfds[0], offer.request_bytes, is_worker=True)
             finally:

@@ -4,7 +4,9 @@ import logging
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 
+from slotwise.client.call import Endpoint
 from slotwise.client.shared_memory import SharedMemory
 from slotwise.client.stream import Stream
 from slotwise.planner.arrays import UInt8s
@@ -18,13 +20,19 @@ from slotwise.wire.shared_memory import IS_SUPPORTED, socket_path
 logger = logging.getLogger(__name__)
 
 _RETRY_INTERVAL_S = 1.0
+# A sidecar that attaches but never plans costs the worker a deadline each time, so it is tried less and less often.
+_MAX_RETRY_INTERVAL_S = 60.0
+# In the background no step waits, and reading a config takes a sidecar far longer than a plan does.
+_OPENING_S = 5.0
 
 
 class Sidecar:
     """The worker is the source of truth: whatever a sidecar lacks, it gets from the mirror."""
 
-    def __init__(self, target: str, mirror: PackedPlanner, transport: str, timeout_s: float, fallback: bool) -> None:
-        self._target = target
+    def __init__(
+        self, endpoint: Endpoint, mirror: PackedPlanner, transport: str, timeout_s: float, fallback: bool
+    ) -> None:
+        self._endpoint = endpoint
         self._mirror = mirror
         self._transport = transport
         self._timeout_s = timeout_s
@@ -32,11 +40,14 @@ class Sidecar:
         self._stream: Stream | SharedMemory | None = None
         self._in_flight: tuple[Stream | SharedMemory, bytes] | None = None
         self._closed = False
-        self._retry_at = 0.0
+        self._alone_since: int | None = None  # The first step that no sidecar has counted.
+        self._retry_interval_s, self._retry_at = _RETRY_INTERVAL_S, 0.0
         self._attaching: threading.Thread | None = None
+        self._last_refusal = ""
         try:
-            self._stream = self._attach(wait_for_ready=True)
-        except UnavailableError as error:
+            self._stream = self._attach(in_background=False)
+        except (UnavailableError, InputError) as error:  # This process took the config, so it can do without.
+            self._last_refusal = str(error)
             self._lose(error)
 
     @property
@@ -53,7 +64,7 @@ class Sidecar:
         if self._in_flight is not None:
             self._drop()  # An interrupt came before the last answer, which would be taken for this step's.
         if self._stream is None and not self._fallback:
-            self._stream = self._attach(wait_for_ready=True)
+            self._stream = self._attach(in_background=False)
         stream = self._stream
         if stream is None:
             self._attach_in_background()
@@ -77,11 +88,13 @@ class Sidecar:
             plan = self._mirror.follow(delta, self._resync(stream, step) if data is None else data)
         except StepError:
             self._in_flight = None
+            if self._fallback:
+                return None  # The planner here has the last word. If it takes the step, the next one resyncs.
             raise
-        except (UnavailableError, WireError) as error:
+        except (UnavailableError, InputError) as error:
             self._lose(error)
             return None
-        self._in_flight = None
+        self._in_flight = self._alone_since = None
         return plan
 
     def close(self) -> None:
@@ -89,21 +102,28 @@ class Sidecar:
         self._drop()
 
     def _resync(self, stream: Stream | SharedMemory, step: bytes) -> UInt8s:
-        stream.send_snapshot(pack_snapshot(self._mirror.pipeline.state.snapshot()))
+        state = self._mirror.pipeline.state
+        stream.send_snapshot(pack_snapshot(state.snapshot()))
         stream.receive()
+        if self._alone_since is not None:
+            self._alone_since = state.num_steps
         stream.send_step(step, False)
         if (data := stream.receive()) is None:
             raise WireError("is out of turn even after a resync", "step")
         return data
 
-    def _attach(self, wait_for_ready: bool) -> Stream | SharedMemory:
-        target, path = self._target, socket_path(self._target)
-        terms = target, self._mirror.config, self._timeout_s, wait_for_ready
-        stream = Stream(*terms, wants_shared_memory=bool(path) and IS_SUPPORTED and self._transport != "grpc")
+    def _attach(self, in_background: bool) -> Stream | SharedMemory:
+        target, path = self._endpoint.target, socket_path(self._endpoint.target)
+        opening_s = max(self._timeout_s, _OPENING_S * in_background)
+        terms = self._endpoint, self._mirror.config, self._timeout_s, not in_background, opening_s
+        open_stream = partial(Stream, *terms, alone_since=self._alone_since)
+        stream = open_stream(wants_shared_memory=bool(path) and IS_SUPPORTED and self._transport != "grpc")
         cause: object = "it offers none"
         if path and stream.offer:
             try:
-                return SharedMemory(target, path, stream, stream.offer, self._timeout_s)
+                return SharedMemory(target, path, stream, stream.offer, self._timeout_s, opening_s)
+            except (TimeoutError, ConnectionError) as error:  # The sidecar was lost, which is no reason for gRPC.
+                raise UnavailableError(f"sidecar at {target}: {error}") from None
             except (OSError, ValueError) as error:
                 cause = f"{error}; mount the socket's whole folder"
         if self._transport == "shm":
@@ -112,9 +132,9 @@ class Sidecar:
         if stream.offer:
             logger.warning("using gRPC, since there is no shared memory: %s", cause)
             with suppress(UnavailableError):
-                return Stream(*terms)
+                return open_stream()
             time.sleep(_RETRY_INTERVAL_S)  # A full sidecar may not yet have freed the first stream's place.
-            return Stream(*terms)
+            return open_stream()
         return stream
 
     def _lose(self, error: Exception) -> None:
@@ -122,7 +142,11 @@ class Sidecar:
         if not self._fallback:
             raise error
         logger.warning("planning in this process until the sidecar is back: %s", error)
-        self._retry_at = time.monotonic() + _RETRY_INTERVAL_S
+        if self._alone_since is None:
+            self._alone_since, self._retry_interval_s = self._mirror.pipeline.state.num_steps, _RETRY_INTERVAL_S
+        else:
+            self._retry_interval_s = min(2 * self._retry_interval_s, _MAX_RETRY_INTERVAL_S)
+        self._retry_at = time.monotonic() + self._retry_interval_s
 
     def _drop(self) -> None:
         stream, self._stream, self._in_flight = self._stream, None, None
@@ -133,15 +157,22 @@ class Sidecar:
         if time.monotonic() >= self._retry_at and not (self._attaching and self._attaching.is_alive()):
             self._retry_at = time.monotonic() + _RETRY_INTERVAL_S
             self._attaching = threading.Thread(target=self._try_attach, name="slotwise-attach", daemon=True)
-            self._attaching.start()
+            with suppress(RuntimeError):  # The process is out of threads, or on its way out.
+                self._attaching.start()
 
     def _try_attach(self) -> None:
-        try:
-            self._stream = self._attach(wait_for_ready=False)
-        except (UnavailableError, InputError) as error:
-            logger.debug("still no sidecar: %s", error)
+        if self._stream is not None:  # The last attempt succeeded just as this one was started.
             return
-        if self._closed:
-            self._drop()
+        try:
+            self._stream = self._attach(in_background=True)
+        except UnavailableError as error:
+            logger.debug("still no sidecar: %s", error)
+        except InputError as error:
+            if str(error) != self._last_refusal:
+                logger.warning("the sidecar at %s refuses this worker: %s", self._endpoint.target, error)
+            self._last_refusal = str(error)
         else:
-            logger.warning("attached to the sidecar at %s", self._target)
+            if self._closed:
+                self._drop()
+            else:
+                logger.warning("attached to the sidecar at %s", self._endpoint.target)

@@ -1,0 +1,121 @@
+"""Whatever becomes of the sidecar, the worker gets the same plans."""
+
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import grpc
+import pytest
+
+from slotwise.analysis.local_sidecar import local_sidecar
+from slotwise.client import ConfigError, connect
+from slotwise.client import sidecar as client_side
+from slotwise.v1 import planner_pb2 as pb
+from slotwise.v1 import planner_pb2_grpc
+from tests.cases import batch, config, known, new, step
+from tests.commands import ROOT, eventually
+from tests.faults.run import FAULTS, SETTINGS, run
+
+
+def test_every_kind_of_fault(monkeypatch):
+    monkeypatch.setattr(client_side, "_RETRY_INTERVAL_S", 0.1)
+    report = run(num_steps=1500, num_faults=len(FAULTS), deadline_s=0.3, seed=0)
+    assert report["faults"] == dict.fromkeys(FAULTS, 1)
+    assert 0 < report["planned_alone"] < report["steps"] - 1500
+
+
+@pytest.mark.parametrize("transport", ["shm", "grpc"])
+def test_steps_planned_alone_are_counted_once_and_each_change_is_logged_once(tmp_path, caplog, monkeypatch, transport):
+    monkeypatch.setattr(client_side, "_RETRY_INTERVAL_S", 0.01)
+    address, num_steps = f"unix://{tmp_path}/s", 0
+
+    def attached_after_a_step():
+        nonlocal num_steps
+        was_attached, num_steps = planner.attached, num_steps + 1
+        assert batch(planner, new("a", 1, 0, 1, [1]))["slot_mapping"] == [[4]]
+        return was_attached
+
+    with (
+        connect(address, config(), transport=transport, timeout_s=2) as planner,
+        local_sidecar("--grpc", address) as late,
+    ):
+        eventually(attached_after_a_step)
+        samples = late.scrape()
+        assert samples["slotwise_fallback_steps_total",] + samples["slotwise_steps_total", "prefill_only"] == num_steps
+        late.process.send_signal(signal.SIGSTOP)
+        assert planner.submit(step(known("a", 1, 1))).result().batches[0].slot_mapping.tolist() == [[5]]
+        num_steps += 1
+        for _ in range(10):
+            assert not attached_after_a_step()
+        late.process.send_signal(signal.SIGCONT)
+        eventually(attached_after_a_step)
+        samples = late.scrape()
+        assert samples["slotwise_fallback_steps_total",] + samples["slotwise_steps_total", "prefill_only"] == num_steps
+    assert [caplog.text.count(change) for change in ("planning in this process", "attached to the sidecar")] == [2, 2]
+
+
+@contextmanager
+def other_release(version, answer=None):
+    """A sidecar that takes any worker, and gives one answer to every step."""
+
+    class Servicer(planner_pb2_grpc.PlannerServiceServicer):
+        def Attach(self, requests, context):
+            for request in requests:
+                yield answer if request.HasField("step") else pb.AttachResponse(opened={"protocol_version": version})
+
+    server = grpc.server(ThreadPoolExecutor(4))
+    planner_pb2_grpc.add_PlannerServiceServicer_to_server(Servicer(), server)
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    yield f"127.0.0.1:{port}"
+    server.stop(0).wait()
+
+
+def test_a_sidecar_of_another_protocol_is_not_used(caplog, monkeypatch):
+    monkeypatch.setattr(client_side, "_RETRY_INTERVAL_S", 0)
+    with other_release(2) as target:
+        with pytest.raises(ConfigError, match="the sidecar speaks 2, and this worker 1"):
+            connect(target, config(), fallback=False)
+        with connect(target, config()) as planner:
+            for _ in range(3):
+                assert batch(planner, new("a", 1, 0, 1, [1]))["slot_mapping"] == [[4]]
+                planner._sidecar._attaching.join()
+            assert not planner.attached
+    assert caplog.text.count("the sidecar speaks 2") == 1
+
+
+@pytest.mark.parametrize("kind", pb.RefusalKind.values())
+def test_a_good_step_that_a_sidecar_refuses_is_planned_all_the_same(kind):
+    with other_release(0, pb.AttachResponse(refusal={"kind": kind})) as target, connect(target, config()) as planner:
+        assert planner.attached
+        assert batch(planner, new("a", 1, 0, 1, [1]))["slot_mapping"] == [[4]]
+
+
+def test_a_sidecar_that_attaches_but_never_plans_is_tried_less_and_less_often(monkeypatch):
+    monkeypatch.setattr(client_side, "_RETRY_INTERVAL_S", 0.01)
+    with other_release(1, pb.AttachResponse(plan=b"garbage")) as target, connect(target, config()) as planner:
+        eventually(lambda: batch(planner, new("a", 1, 0, 1, [1])) and planner._sidecar._retry_interval_s == 0.08)
+
+
+@pytest.mark.parametrize(
+    ("profile", "settings"), [("gaudi", {}), ("ascend", {"pcp_size": 2}), ("cuda", {"dcp_size": 2}), ("cuda-v2", {})]
+)
+def test_no_kernel_is_compiled_or_loaded_after_connect(sidecar, profile, settings):
+    code = f"""
+import gc, random, numba
+from slotwise.client import Config, Step, connect
+from tests.ascend.workloads import random_steps
+def versions():
+    return sum(len(each.overloads) for each in gc.get_objects() if isinstance(each, numba.core.dispatcher.Dispatcher))
+config = Config(profile={profile!r}, **{SETTINGS | settings})
+planner, ready = connect({sidecar.target!r}, config, timeout_s=60), versions()
+for number, fields in enumerate([{{}}, *random_steps(random.Random(0), config), {{}}]):
+    if number == 10:
+        planner._sidecar._stream.close()
+    [getattr(batch, "block_table", None) for batch in planner.plan(Step.from_dict(fields)).batches]
+print(versions() - ready)
+"""
+    result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, timeout=300)
+    assert (result.stdout, "planning in this process" in result.stderr) == ("0\n", True), result.stderr
