@@ -39,14 +39,13 @@ def to_step(scheduler_output: Any, num_rejected_tokens: Mapping[str, int] | None
     if new := scheduler_output.scheduled_new_reqs:
         ids, tables, computed, outputs = [*ids], [*tables], [*computed], [*outputs]
         for request in new:
-            prompt = request.prompt_embeds if request.prompt_token_ids is None else request.prompt_token_ids
             # To the V2 runner a resumed request is a new one, which brings all its tokens so far.
             known = request.prefill_token_ids
-            arrivals[len(ids)] = len(prompt)
+            arrivals[len(ids)] = prompt = prompt_len(request)
             ids.append(request.req_id)
             tables.append(request.block_ids)
             computed.append(request.num_computed_tokens)
-            outputs.append(0 if known is None else len(known) - len(prompt))
+            outputs.append(0 if known is None else len(known) - prompt)
 
     listed = [*scheduled]
     if listed != ids:
@@ -58,7 +57,7 @@ def to_step(scheduler_output: Any, num_rejected_tokens: Mapping[str, int] | None
     step.req_ids, step.finished = listed, tuple(scheduler_output.finished_req_ids)
     try:
         step._packed_counts = struct.pack(f"{3 * len(listed)}i", *outputs, *computed, *scheduled.values())
-        step._changes = _changes(arrivals, tables)
+        step._changes = block_changes(arrivals, tables)
         if drafts := scheduler_output.scheduled_spec_decode_tokens:
             step.num_draft_tokens = _int32s([*map(len, map(drafts.get, listed, repeat(())))])
         if num_rejected_tokens is not None:
@@ -78,6 +77,10 @@ def to_step(scheduler_output: Any, num_rejected_tokens: Mapping[str, int] | None
     return step
 
 
+def prompt_len(request: Any) -> int:
+    return len(request.prompt_embeds if request.prompt_token_ids is None else request.prompt_token_ids)
+
+
 def _int32s(values: list[int]) -> Any:
     return np.frombuffer(struct.pack(f"{len(values)}i", *values), INT32)
 
@@ -90,7 +93,7 @@ def _order(listed: list[str], ids: list[str]) -> list[int]:
     return [*map(index_of.__getitem__, listed)]
 
 
-def _changes(arrivals: dict[int, int], tables: Sequence[Any]) -> BlockChanges:
+def block_changes(arrivals: dict[int, int], tables: Sequence[Any]) -> BlockChanges:
     """Python's loop runs only over the requests that get blocks."""
     changed = [*compress(count(), tables)]
     first_with: dict[int, int] = {}

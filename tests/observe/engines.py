@@ -1,0 +1,143 @@
+"""Stand-ins with the attributes that the plugin reads. tests/benchmarks/peer observes vLLM's real runners."""
+
+from types import SimpleNamespace
+
+from slotwise.client import Step, connect
+from slotwise.planner.outline import outline_of
+from slotwise.planner.tally import Tally
+from tests.commands import eventually
+from tests.scheduler_outputs import scheduler_output
+
+
+class FullAttentionSpec(SimpleNamespace):
+    pass
+
+
+class SlidingWindowSpec(SimpleNamespace):
+    pass
+
+
+def spec_of(group):
+    if group.sliding_window:
+        return SlidingWindowSpec(block_size=group.block_size, sliding_window=group.sliding_window)
+    return FullAttentionSpec(block_size=group.block_size)
+
+
+def vllm_config(config, **parallel):
+    sizes = (
+        "tensor_parallel",
+        "pipeline_parallel",
+        "prefill_context_parallel",
+        "decode_context_parallel",
+        "data_parallel",
+    )
+    drafts = config.num_spec_tokens
+    return SimpleNamespace(
+        instance_id="1",
+        use_v2_model_runner=False,
+        lora_config=None,
+        speculative_config=SimpleNamespace(num_speculative_tokens=drafts, method="ngram") if drafts else None,
+        parallel_config=SimpleNamespace(**{f"{each}_size": 1 for each in sizes} | {"data_parallel_rank": 0} | parallel),
+        scheduler_config=SimpleNamespace(
+            max_num_seqs=config.max_num_seqs,
+            max_num_batched_tokens=config.max_num_batched_tokens,
+            enable_chunked_prefill=True,
+        ),
+        model_config=SimpleNamespace(
+            served_model_name="m",
+            max_model_len=config.max_model_len,
+            is_multimodal_model=False,
+            is_encoder_decoder=False,
+            enforce_eager=False,
+            use_mla=False,
+            get_head_size=lambda: 64,
+        ),
+        compilation_config=SimpleNamespace(
+            cudagraph_mode=SimpleNamespace(name=config.graph_mode), cudagraph_capture_sizes=config.capture_sizes
+        ),
+    )
+
+
+class Runner:
+    def __init__(self, config):
+        groups = [SimpleNamespace(kv_cache_spec=spec_of(group)) for group in config.kv_groups]
+        self.kv_cache_config = SimpleNamespace(num_blocks=config.num_blocks, kv_cache_groups=groups)
+
+
+class V1Runner(Runner):
+    def __init__(self, config):
+        super().__init__(config)
+        self.cudagraph_dispatcher = SimpleNamespace(cudagraph_mode=SimpleNamespace(name=config.graph_mode))
+        self.reorder_batch_threshold = config.decode_threshold
+
+    def _determine_batch_execution_and_padding(self, mode, num_tokens):
+        return SimpleNamespace(name=mode), SimpleNamespace(num_tokens=num_tokens)
+
+
+class GaudiRunner(Runner):
+    def __init__(self, config):
+        super().__init__(config)
+        self.bucketing_manager = SimpleNamespace(
+            initialized=True,
+            use_sliding_window=False,
+            prompt_buckets=config.prompt_buckets,
+            decode_buckets=config.decode_buckets,
+            find_prompt_bucket=lambda *need: None,
+            find_decode_bucket=lambda *need: None,
+        )
+        self.model_config, self.block_size = SimpleNamespace(enforce_eager=False), config.kv_groups[0].block_size
+        self.max_prefill_batch_size = config.max_prefill_batch_size
+        self.use_merged_prefill, self.use_contiguous_pa = config.merged_prefill, config.contiguous_pa
+
+    def _form_prefill_batch(self, contents):
+        pass
+
+    def _check_config(self, *shape):
+        pass
+
+    def run(self, prefills=(), decodes=()):
+        """Calls in vllm-gaudi's order. A prefill is its requests as (id, context, tokens), its need and its shape."""
+        for requests, need, _ in prefills:
+            ids, contexts, lengths = zip(*requests, strict=True)
+            self.bucketing_manager.find_prompt_bucket(99, 99, 99)  # A probe for a merge.
+            self.bucketing_manager.find_prompt_bucket(*need)
+            self._form_prefill_batch(
+                SimpleNamespace(req_ids=ids, context_lens=contexts, token_ids=[*map(range, lengths)])
+            )
+        for num_reqs, num_blocks, listed, shape in decodes:
+            self.bucketing_manager.find_decode_bucket(num_reqs, num_blocks, False)
+            self.bucketing_manager.find_decode_bucket(shape[0], listed)
+        for _, _, (rows, query, blocks) in prefills:
+            self._check_config(rows, query, rows * blocks, SimpleNamespace(is_prompt=True), False)
+        for *_, shape in decodes:
+            self._check_config(*shape, SimpleNamespace(is_prompt=False), False)
+
+
+def worker(config, kind=V1Runner, rank=0, **parallel):
+    return SimpleNamespace(model_runner=kind(config), vllm_config=vllm_config(config, **parallel), rank=rank)
+
+
+def observe(observer, steps):
+    for fields in steps:
+        observer.before_step(scheduler_output(fields))
+
+
+def totals(config, steps, skipped=()):
+    """Of the plans that a driving worker would get."""
+    tally, planner = Tally(), connect("embedded", config)
+    for number, fields in enumerate(steps):
+        outline = outline_of(planner.plan(Step.from_dict(fields)), config)
+        if number not in skipped:
+            tally.add(outline)
+    return tally
+
+
+def settled(sidecar, num_steps):
+    """The samples, once this many steps are accounted for."""
+
+    def scrape():
+        samples = sidecar.scrape()
+        seen = sum(value for (name, *_), value in samples.items() if name == "slotwise_observed_steps_total")
+        return seen == num_steps and samples
+
+    return eventually(scrape)

@@ -1,0 +1,226 @@
+"""What is read from each kind of engine, and what is said when it cannot be."""
+
+import json
+import logging
+import sys
+from types import SimpleNamespace
+
+import grpc
+import pytest
+
+from slotwise.analysis.local_sidecar import local_sidecar
+from slotwise.planner.roster import Roster
+from slotwise.v1 import planner_pb2 as pb
+from slotwise.v1.planner_pb2_grpc import PlannerServiceStub
+from slotwise.vllm.observe import register
+from slotwise.vllm.observe.engines import recognise
+from slotwise.vllm.observe.observer import Observer
+from slotwise.wire.packed import pack_step
+from tests.cases import config, known, new, step
+from tests.commands import eventually
+from tests.observe.engines import GaudiRunner, Runner, V1Runner, observe, worker
+
+FLAT = config(capture_sizes=[1, 2, 4, 8])
+PADDED = config(
+    profile="gaudi", max_prefill_batch_size=2, prompt_buckets=[(2, 8, 0)], decode_buckets=[(2, 1, 4), (2, 1, 32)]
+)
+
+
+@pytest.fixture(scope="module")
+def own_sidecar():
+    with local_sidecar() as running:
+        yield running
+
+
+@pytest.fixture
+def counted(own_sidecar):
+    """Observes steps, each with a function that plays the runner's part, and gives the counters that rose."""
+
+    def run(engine, *steps):
+        before, observer = own_sidecar.scrape(), Observer(own_sidecar.target, engine)
+        for requests, play in steps:
+            observe(observer, [{"requests": requests}])
+            play(engine.model_runner)
+        observer._session._finish_step()
+
+        def risen():
+            rises = {key: value - before.get(key, 0) for key, value in own_sidecar.scrape().items()}
+            rises = {" ".join(key).removeprefix("slotwise_"): rise for key, rise in rises.items() if rise}
+            return sum(rise for key, rise in rises.items() if key.startswith("observed_steps")) == len(steps) and rises
+
+        rises = eventually(risen)
+        observer.close()
+        return rises
+
+    return run
+
+
+def ran(mode, size):
+    return lambda runner: runner._determine_batch_execution_and_padding(mode, size)
+
+
+def pick(rises, *prefixes):
+    return {key: rise for key, rise in rises.items() if key.startswith(prefixes)}
+
+
+@pytest.mark.parametrize(
+    ("shape", "ranks", "padding", "passes", "mismatches"),
+    [
+        (("PIECEWISE", 4), 1, {"graph": 1}, "PIECEWISE none", 0),
+        (("PIECEWISE", 8), 1, {"graph": 5}, "PIECEWISE none", 1),
+        (("NONE", 3), 1, {}, "NONE engine_choice", 1),
+        (("PIECEWISE", 8), 2, {"graph": 1, "data_parallel": 4}, "PIECEWISE none", 0),
+        (("NONE", 3), 2, {}, "NONE data_parallel", 0),
+        (("FULL", 2), 1, {"graph": 1}, "PIECEWISE none", 1),  # Too small to be true.
+    ],
+)
+def test_the_shape_that_ran_is_counted_and_compared(counted, shape, ranks, padding, passes, mismatches):
+    rises = counted(worker(FLAT, data_parallel_size=ranks), ([new("a", 3, 0, 3, [1])], ran(*shape)))
+    assert pick(rises, "padding_tokens") == {f"padding_tokens_total {cause}": n for cause, n in padding.items()}
+    assert pick(rises, "forward") == {f"forward_passes_total {passes}": 1}
+    assert rises.get("observed_mismatches_total", 0) == mismatches
+
+
+def test_a_dummy_pass_between_steps_is_not_taken_for_a_step(counted):
+    rises = counted(
+        worker(FLAT), ([new("a", 3, 0, 3, [1])], lambda runner: [ran("PIECEWISE", n)(runner) for n in (4, 8)])
+    )
+    assert pick(rises, "padding_tokens", "observed_mis") == {"padding_tokens_total graph": 1}
+
+
+def test_gaudi_counts_the_need_after_defragmenting_and_a_kept_fallback_as_a_miss(counted):
+    engine = worker(config(**PADDED.to_dict() | {"contiguous_pa": True}), GaudiRunner)
+    both, dummy = ([("a", 0, 3), ("b", 0, 5)], (2, 5, 0), (2, 8, 0)), ([("-1", 0, 128)], (1, 128, 0), (1, 128, 0))
+    long = [("c", 0, 9)], (1, 9, 0), (1, 32, 0)
+    rises = counted(
+        engine,
+        ([new("a", 3, 0, 3, [20]), new("b", 5, 0, 5, [21, 22])], lambda runner: runner.run([both, dummy])),
+        # By the scheduler's ids the list would need 23 entries.
+        (
+            [known("a", 3, 1), known("b", 5, 1), new("c", 9, 0, 9, [1, 2, 3])],
+            lambda runner: runner.run([long], [(2, 3, 4, (2, 1, 4))]),
+        ),
+    )
+    assert pick(rises, "padding_tokens", "padding_kv", "kv_blocks", "bucket_misses", "observed_mis") == {
+        "padding_tokens_total query_length": 8 + 23,
+        "kv_blocks_total decode": 3,
+        "padding_kv_blocks_total decode": 1,
+        "bucket_misses_total prefill": 1,
+        "observed_mismatches_total": 1,
+    }
+
+
+def test_a_runner_whose_shapes_cannot_be_read_is_modelled_and_not_disturbed(counted, caplog):
+    engine = worker(FLAT)
+    engine.model_runner._determine_batch_execution_and_padding = lambda: "something new"
+    results = []
+    rises = counted(
+        engine,
+        ([new("a", 3, 0, 3, [1])], lambda runner: results.append(runner._determine_batch_execution_and_padding())),
+    )
+    assert (results, rises["padding_tokens_total graph"]) == (["something new"], 1)
+    assert "cannot read _determine_batch_execution_and_padding" in caplog.text
+
+
+@pytest.mark.parametrize("kept", [0, 1])
+def test_kv_groups_that_are_not_modelled_are_left_out(counted, caplog, kept):
+    engine = worker(FLAT)
+    groups = engine.model_runner.kv_cache_config.kv_cache_groups
+    groups[:] = [SimpleNamespace(kv_cache_spec=SimpleNamespace(block_size=4)), *groups[:kept]]
+    first = new("a", 4, 0, 4, [1]) | {"block_ids": [[9] * 500, [1]][: 1 + kept]}
+    second = known("a", 4, 1) | {"new_block_ids": [[], [2]][: 1 + kept]}
+    rises = counted(engine, ([first], ran("PIECEWISE", 4)), ([second], ran("FULL", 1)))
+    assert (rises["observed_steps_total counted"], rises.get("kv_blocks_total decode", 0)) == (2, 2 * kept)
+    assert "some of this model's KV groups" in caplog.text
+
+
+def test_after_a_step_that_the_sidecar_refuses_counting_goes_on(own_sidecar, caplog):
+    before, observer = own_sidecar.scrape(), Observer(own_sidecar.target, worker(FLAT))
+
+    def rise(*key):
+        return own_sidecar.scrape()[key] - before[key]
+
+    observe(
+        observer, [{"requests": [new("a", 3, 0, 3, [1]), new("b", 3, 0, 3, [1])]}, {"requests": [], "finished": ["b"]}]
+    )
+    eventually(lambda: observer._session._reporter.broken_epoch == 0 and not observer._session._reporter.is_away)
+    observe(observer, [{"requests": [known("a", 3, 1)]}, {"requests": []}])
+    eventually(lambda: rise("slotwise_tokens_total", "decode") == 1)
+    assert rise("slotwise_observed_steps_total", "refused") >= 1
+    assert "such as this one: request 'b'" in caplog.text
+    observer.close()
+
+
+def test_only_an_engines_first_rank_reports(caplog):
+    caplog.set_level(logging.INFO)
+    assert Observer("127.0.0.1:1", worker(FLAT, rank=3, tensor_parallel_size=4))._session is None
+    assert "through its first rank" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("target", "engine", "said"),
+    [
+        ("127.0.0.1:1", worker(FLAT, Runner), "and not tests.observe.engines.Runner"),
+        ("127.0.0.1:1", SimpleNamespace(), "cannot read its config"),
+        ("/run/socket", worker(FLAT), "'/run/socket' is neither unix:///path nor host:port"),
+    ],
+)
+def test_it_says_why_it_is_not_observing(caplog, target, engine, said):
+    Observer(target, engine).before_step(None)
+    assert ("is not observing" in caplog.text, said in caplog.text) == (True, True)
+
+
+def test_a_step_that_cannot_be_read_stops_observing_and_not_the_engine(own_sidecar, caplog):
+    observer = Observer(own_sidecar.target, worker(FLAT))
+    for _ in range(2):
+        observer.before_step(object())
+    assert caplog.text.count("has stopped observing") == 1
+
+
+def test_what_is_not_modelled_is_said_once(own_sidecar, caplog):
+    engine = worker(FLAT, data_parallel_size=2)
+    engine.vllm_config.lora_config = engine.vllm_config.model_config.is_multimodal_model = True
+    observer = Observer(own_sidecar.target, engine)
+    observe(observer, [{"requests": []}] * 3)
+    observer.close()
+    assert [caplog.text.count(gap) for gap in ("LoRA", "encoders", "data-parallel")] == [1, 1, 1]
+
+
+@pytest.mark.parametrize(("module", "profile"), [("worker.model_runner_v1", "ascend"), ("_310p.runner", "ascend-310p")])
+def test_ascend_is_known_by_its_runners_module(module, profile):
+    members = {"__module__": f"vllm_ascend.{module}", "_pad_for_sequence_parallelism": lambda _, count: 2 * count}
+    found = recognise(worker(config(kv_groups=[{"block_size": 128}]), type("NPUModelRunner", (V1Runner,), members)))
+    assert (found.config.profile, found.config.sequence_parallel_size) == (profile, 2)
+
+
+def test_the_plugin_says_so_where_there_is_no_worker_to_wrap(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "vllm.v1.worker.worker_base", None)
+    register()
+    assert not caplog.text
+    monkeypatch.setenv("SLOTWISE_OBSERVE", "127.0.0.1:1")
+    register()
+    assert "cannot observe this release" in caplog.text
+
+
+GOOD = pack_step(0, Roster(FLAT).resolve(step(new("a", 3, 0, 3, [1]))))
+
+
+@pytest.mark.parametrize(
+    ("steps", "ran_json", "field"),
+    [
+        (GOOD[:-3], "[[]]", "step"),
+        (GOOD, "[]", "ran_json"),
+        (GOOD, "[" * 999, "ran_json"),
+        (GOOD, '[[["FULL", -4, false]]]', "ran_json"),
+        (GOOD * 4097, "[]", "steps"),
+    ],
+    ids=["short", "no entry", "deep", "negative", "too many"],
+)
+def test_a_bad_message_is_refused_and_a_restart_mends_the_stream(own_sidecar, steps, ran_json, field):
+    messages = [pb.ObservedSteps(steps=steps, ran_json=ran_json)]
+    messages += [pb.ObservedSteps(steps=GOOD, ran_json="[[]]", restart=restart) for restart in (False, True)]
+    opening = pb.ObserveRequest(open=pb.Open(protocol_version=1, config_json=json.dumps(FLAT.to_dict())))
+    with grpc.insecure_channel(own_sidecar.target) as channel:
+        requests = [opening, *(pb.ObserveRequest(steps=each) for each in messages)]
+        _, *responses = PlannerServiceStub(channel).Observe(iter(requests))
+    assert [each.refusal.field or each.WhichOneof("message") for each in responses] == [field, "restart", "counted"]
