@@ -76,24 +76,48 @@ def test_a_folder_is_halved_for_each_engine_and_counts_its_ranks_once(tmp_path, 
     ]
 
 
-def test_a_sidecars_url_gives_the_fit_of_the_steps_that_it_planned(tmp_path):
+def test_a_sidecars_url_and_its_recordings_give_the_steps_that_it_planned(tmp_path):
     path = write_recording(tmp_path / "steps", GAUDI, trace())
     stored = write_json(tmp_path / "stored", shapes_document([histogram_of(path)]))
     recording = Recording(read_lines(path))
-    with local_sidecar() as sidecar:
-        assert "too little data to fit" in run(sidecar.url, "--out", tmp_path / "live").stderr
+    token, folder = {"SLOTWISE_HTTP_TOKEN": "a-token-of-some-length"}, tmp_path / "recorded"
+    with local_sidecar("--record", str(folder), "--record-bytes", str(2**20), **token) as sidecar:
+        url, headers = f"{sidecar.url}/debug/shapes", {"Authorization": f"Bearer {token['SLOTWISE_HTTP_TOKEN']}"}
+        assert "too little data to fit" in run(url, "--out", tmp_path / "live", **token).stderr
         with connect(sidecar.target, recording.config(), fallback=False, timeout_s=30) as planner:
             for _, _, step in recording.steps():
                 planner.plan(step)
-        eventually(
-            lambda: f'"steps":{len(recording)},' in httpx.get(f"{sidecar.url}/debug/shapes", trust_env=False).text
-        )
-        report = tuned(f"{sidecar.url}/debug/shapes", "--out", tmp_path / "live")
-        both = tuned(sidecar.url, stored, "--out", tmp_path / "both")
+        eventually(lambda: f'"steps":{len(recording)},' in httpx.get(url, headers=headers, trust_env=False).text)
+        eventually(lambda: sum(each.read_text().count("\n") - 1 for each in folder.iterdir()) == len(recording))
+        report = tuned(url, "--out", tmp_path / "live", **token)
+        both = tuned(sidecar.url, stored, "--out", tmp_path / "both", **token)
 
+    assert len(list(folder.iterdir())) > 1
+    assert histogram_of(folder).to_dict() == histogram_of(path).to_dict()
     assert report["after"] == tuned(stored, "--out", tmp_path / "from-file")["after"]
     assert (report["steps"], both["steps"]["fitted"]) == ({"fitted": len(recording), "unseen": 0}, 2 * len(recording))
     assert "no unseen part" in report["notes"][0]
+
+
+def test_an_observed_engines_own_needs_win_unless_a_setting_is_overridden(tmp_path):
+    request = {"id": "a", "num_prompt_tokens": 4, "num_computed_tokens": 4, "num_scheduled_tokens": 1}
+    step = {"requests": [request | {"num_output_tokens": 1, "block_ids": [[150]]}]}
+    header = {"version": 1, "config": GAUDI | {"contiguous_pa": True}}
+    # Its defragmenter has moved the block down.
+    path = write_json(tmp_path / "steps", header, step | {"ran": [["decode", 1, 1, 1, [1, 1, 3], [1, 1, 16]]]})
+
+    for settings, blocks in ({"profile": "gaudi"}, 3), ({"max_num_seqs": 8}, 151):
+        assert [cell.blocks for cell in play(read_inputs([str(path)], settings), {}).unseen.cells("decode")] == [blocks]
+    write_json(path, header, step | {"ran": [["decode", 0]]})
+    assert "steps: line 2: ran.0.1: should be greater" in run(path, "--out", tmp_path / "out").stderr
+
+
+def test_a_file_that_the_sidecar_deletes_meanwhile_is_left_out(tmp_path, caplog):
+    oldest, newest = (write_recording(tmp_path / f"{name}.jsonl", GAUDI, trace(9)) for name in "ab")
+    inputs = read_inputs([str(tmp_path)], {})
+    oldest.unlink()
+    assert sum(half.steps for half in play(inputs, {})) == num_steps(newest)
+    assert caplog.messages == [f"{oldest}: has been deleted meanwhile, and is left out"]
 
 
 def test_histograms_of_other_models_or_settings_are_not_blended(tmp_path):

@@ -16,7 +16,7 @@ VERSION = 1
 MAX_CELLS = 4096  # For each kind of pass.
 # Which worker it is. Shapes do not depend on these.
 IDENTITY = ("engine_id", "rank", "pcp_rank", "dcp_rank")
-# `drafts` is a decode with several rows for each request. `graphless` is an attention state that has no graph.
+# `drafts` is a decode with several rows for each request. `graphless` is a pass that no size would give a graph.
 KINDS = {"padded": ("prefill", "decode", "drafts"), "flat": ("uniform", "general", "graphless")}
 
 _EXACT, _FINEST = 32, 10  # In significant bits.
@@ -52,11 +52,11 @@ class ShapeHistogram:
             elif each.num_tokens:  # Not an idle rank's dummy batch.
                 self._tables[_flat_kind(each)].add((1, each.num_tokens, 0), 1, 1, each.num_tokens, 0)
 
-    def merge(self, other: "ShapeHistogram") -> None:
-        """`other` must have the same layout."""
+    def merge(self, other: "ShapeHistogram", kinds: Iterable[str] = ()) -> None:
+        """`other` must have the same layout. With `kinds`, only those are taken."""
         self.steps += other.steps
-        for kind, table in self._tables.items():
-            table.extend(other.cells(kind))
+        for kind in kinds or self._tables:
+            self._tables[kind].extend(other.cells(kind))
 
     def cells(self, kind: str) -> list[Cell]:
         return [Cell(*need, *totals) for need, totals in sorted(self._tables[kind].totals.copy().items())]
@@ -178,7 +178,9 @@ def _holding(each: PaddedPass) -> Bucket:
 
 
 def _flat_kind(each: FlatPass) -> str:
-    return "graphless" if each.reason == "attention_state" else "uniform" if each.uniform_decode else "general"
+    if each.reason in ("attention_state", "engine_choice"):
+        return "graphless"
+    return "uniform" if each.uniform_decode else "general"
 
 
 def _check_version(fields: object) -> None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from slotwise.analysis.tuning.buckets import fit_decode_buckets, fit_prompt_buckets
 from slotwise.analysis.tuning.capture_sizes import fit_capture_sizes, largest_graph
 from slotwise.analysis.tuning.inputs import Inputs
-from slotwise.analysis.tuning.playback import play
+from slotwise.analysis.tuning.playback import play, with_prompts_regrouped
 from slotwise.analysis.tuning.score import score
 from slotwise.analysis.tuning.verdict import MIN_PASSES, notes_on, verdict_on
 from slotwise.analysis.tuning.worst import worst_padding
@@ -80,7 +80,7 @@ def tune(
     regrouped = scored
     if unseen.steps and _regroups(config):
         say("The new buckets change which prompts share a pass, so the steps run again.")
-        regrouped = play(inputs, {"bucket_file": None, **{name: getattr(tuned, name) for name in budgets}}).unseen
+        regrouped = with_prompts_regrouped(inputs, unseen, tuned)
     before = measure(config, scored) | {"worst_padding": worst_padding(config)}
     after = measure(tuned, regrouped) | {"worst_padding": worst_padding(tuned)}
     report = {

@@ -19,6 +19,8 @@ from slotwise.planner.config import Config
 from slotwise.planner.errors import FileError, brief
 from slotwise.views.shapes import IDENTITY, ShapeHistogram, read_shapes_document
 
+logger = logging.getLogger(__name__)
+
 MIN_REQUESTS = 50
 _HISTOGRAM = re.compile(r'\s*\{.*"(histograms|needs)"\s*:\s*[\[{]', re.DOTALL)
 
@@ -30,7 +32,8 @@ class Part(NamedTuple):
     config: Config
     unit: str
     total: int
-    open: Callable[[dict[str, Any]], Workload]  # Takes further overrides.
+    open: Callable[[dict[str, Any]], Workload | None]  # Takes further overrides.
+    is_as_recorded: bool = False  # No setting is overridden, so what an engine said that it ran still holds.
 
 
 class Inputs(NamedTuple):
@@ -106,7 +109,7 @@ def _read_folder(folder: Path, settings: dict[str, Any]) -> list[list[Part]]:
         with naming(path):
             text = read_text(path)
             if text.count("\n") < 2:  # The sidecar has only begun it.
-                logging.getLogger(__name__).warning("%s: has no whole step, and is left out", path)
+                logger.warning("%s: has no whole step, and is left out", path)
                 continue
             part = _recorded(path, Recording(numbered_lines(text, path)), settings)
         workers.setdefault(tuple(getattr(part.config, name) for name in ("model", *IDENTITY)), []).append(part)
@@ -118,14 +121,18 @@ def _read_folder(folder: Path, settings: dict[str, Any]) -> list[list[Part]]:
 
 
 def _recorded(path: Path, recording: Recording, settings: dict[str, Any], piped: str | None = None) -> Part:
-    """A pipe can be read only once. A file may have grown by the second time."""
+    """A pipe can be read only once. By the second time, a live sidecar may have added to a file or deleted it."""
     num_lines = 1 + len(recording)
 
-    def reopen(overrides: dict[str, Any]) -> Workload:
+    def reopen(overrides: dict[str, Any]) -> Workload | None:
+        if not piped and not path.exists():
+            logger.warning("%s: has been deleted meanwhile, and is left out", path)
+            return None
         lines = numbered_lines(piped or read_text(path), None)[:num_lines]
         return RecordedWorkload(Recording(lines), settings | overrides, None)
 
-    return Part(str(path), recording.config(settings), "steps", len(recording), reopen)
+    config = recording.config(settings)
+    return Part(str(path), config, "steps", len(recording), reopen, config.to_dict() == recording.config().to_dict())
 
 
 def _simulated(trace: list[TraceRequest], settings: dict[str, Any], overrides: dict[str, Any]) -> Workload:

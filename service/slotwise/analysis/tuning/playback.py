@@ -1,11 +1,18 @@
 """Run the inputs' steps through the planner, and keep the earlier half apart from the later."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
+
+from pydantic import ValidationError
 
 from slotwise.analysis.progress import showing_progress
 from slotwise.analysis.recording import at_line
-from slotwise.analysis.tuning.inputs import Inputs, naming
+from slotwise.analysis.tuning.inputs import Inputs, Part, naming
+from slotwise.planner.config import Config
+from slotwise.planner.errors import FileError, first_problem
+from slotwise.planner.outline import Outline
 from slotwise.planner.pipeline import Pipeline
+from slotwise.planner.ran import Reality
 from slotwise.planner.roster import Roster
 from slotwise.views.activity import Activity
 from slotwise.views.shapes import ShapeHistogram
@@ -38,15 +45,10 @@ def play(inputs: Inputs, overrides: dict[str, Any], activity: Activity | None = 
         for parts in inputs.workers:
             middle = position.done + sum(part.total for part in parts) // 2
             for part in parts:
+                start = position.done
                 with naming(part.name):
-                    start, workload = position.done, part.open(overrides)
-                    pipeline, roster = Pipeline(workload.config), Roster(workload.config)
-                    for line, _, step in workload.steps():
-                        with at_line(line):
-                            delta = roster.resolve(step)
-                            outline = pipeline.outline(delta)
-                        roster.commit(delta)
-                        position.done = start + workload.done
+                    for done, outline in _outlines(part, overrides):
+                        position.done = start + done
                         # A recording counts the step in hand as done. A trace counts only requests that have ended.
                         halves[position.done - (part.unit == "steps") >= middle].add(outline)
                         if activity:
@@ -54,3 +56,31 @@ def play(inputs: Inputs, overrides: dict[str, Any], activity: Activity | None = 
                         on_step()
                 position.done = start + part.total
     return halves
+
+
+def with_prompts_regrouped(inputs: Inputs, unseen: ShapeHistogram, tuned: Config) -> ShapeHistogram:
+    """The later half as it would run under the tuned buckets. Its decodes need what they did before."""
+    buckets = {"bucket_file": None, "prompt_buckets": tuned.prompt_buckets, "decode_buckets": tuned.decode_buckets}
+    regrouped = ShapeHistogram(inputs.config, _MAX_CELLS)
+    regrouped.merge(play(inputs, buckets).unseen, ["prefill"])
+    regrouped.merge(unseen, ["decode", "drafts"])
+    return regrouped
+
+
+def _outlines(part: Part, overrides: dict[str, Any]) -> Iterator[tuple[int, Outline]]:
+    """Each with how much of the part is done. An observed engine's own account wins over the planner's."""
+    if not (workload := part.open(overrides)):
+        return
+    pipeline, roster, reality = Pipeline(workload.config), Roster(workload.config), Reality(workload.config)
+    for line, fields, step in workload.steps():
+        with at_line(line):
+            delta = roster.resolve(step)
+            outline = pipeline.outline(delta)
+        roster.commit(delta)
+        if fields.get("ran") and part.is_as_recorded and not overrides:
+            try:
+                outline, _ = reality.correct(outline, reality.runs.validate_python(fields["ran"]))
+            except ValidationError as error:
+                problem, field = first_problem(error)
+                raise FileError(f"ran{f'.{field}' if field else ''}: {problem}", line) from None
+        yield workload.done, outline
