@@ -15,3 +15,7 @@ patches:
       - op: add
         path: /spec/template/spec/containers/0/env/-
         value: {name: VLLM_BUCKETING_FROM_FILE, value: /etc/slotwise/buckets.txt}
+      # Under the pad strategy, sliced attention masks less padding than a file's buckets may have.
+      - op: add
+        path: /spec/template/spec/containers/0/env/-
+        value: {name: VLLM_HPU_FSDPA_SLICE_ENABLED, value: "false"}

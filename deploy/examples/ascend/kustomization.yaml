@@ -16,3 +16,7 @@ patches:
         path: /spec/template/spec/containers/0/resources
         value:
           limits: {huawei.com/Ascend910: 1}
+      # A command would replace the image's entry point, which sets up CANN.
+      - {op: remove, path: /spec/template/spec/containers/0/command}
+      - {op: add, path: /spec/template/spec/containers/0/args/0, value: vllm}
+      - {op: add, path: /spec/template/spec/containers/0/args/1, value: serve}
