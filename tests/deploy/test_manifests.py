@@ -61,7 +61,7 @@ def by_name(items):
 def test_the_api_server_accepts_every_manifest(cluster):
     crds = Path(__file__).with_name("crds.yaml")
     cluster("apply", "-f", crds)
-    cluster("wait", "--for=condition=Established", "--timeout=100s", "-f", crds)
+    eventually(lambda: cluster.attempt("get", "podmonitors,prometheusrules").returncode == 0, 120, 1)
     strictly = "apply", "--dry-run=server", "--validate=strict", "--warnings-as-errors"
     for folder in KUSTOMIZATIONS:
         assert "created" in cluster(*strictly, "-k", folder)
@@ -89,42 +89,6 @@ def test_a_guaranteed_pod_stays_guaranteed(cluster, clone):
     pod = pod_of(with_sidecar(clone, deployment(worker)))
     admitted = json.loads(cluster("create", "--dry-run=server", "--output=json", "-f-", manifest=pod))
     assert admitted["status"]["qosClass"] == "Guaranteed"
-
-
-def test_the_component_adds_to_a_deployment_and_changes_nothing_else(clone):
-    variable, mount = {"name": "HF_HOME", "value": "/models"}, {"name": "models", "mountPath": "/models"}
-    worker = {"name": "mistral-7b", "image": "llm", "env": [variable], "volumeMounts": [mount]}
-    proxy, download = {"name": "a-proxy", "image": "proxy"}, {"name": "download", "image": "download"}
-    volume = {"name": "models", "emptyDir": {}}
-    theirs = deployment(worker, proxy, initContainers=[download], volumes=[volume], securityContext={"runAsUser": 0})
-    router = deployment(proxy, name="router", labels={"slotwise": "skip"})
-
-    patched, skipped = sorted(with_sidecar(clone, theirs, router), key=lambda each: each["metadata"]["name"])[::-1]
-
-    assert skipped == router
-    template = patched["spec"]["template"]
-    pod = template["spec"]
-    sidecar, worker = pod["initContainers"].pop(0), pod["containers"][0]
-    assert sidecar["restartPolicy"] == "Always"
-    assert [key for key in sidecar if key.endswith("Probe")] == []
-    assert sidecar["securityContext"]["runAsUser"] != 0
-    assert by_name(sidecar["env"])["SLOTWISE_HTTP_TOKEN"]["valueFrom"]["secretKeyRef"]["optional"]
-    address, shared = worker["env"].pop(0)["value"], worker["volumeMounts"].pop(0)
-    assert address == f"unix://{shared['mountPath']}/grpc.sock"
-    assert f"SLOTWISE_GRPC={address} " in (DEPLOY / "Dockerfile").read_text()
-    assert by_name(sidecar["volumeMounts"])[shared["name"]]["mountPath"] == shared["mountPath"]
-    del template["metadata"]["labels"]["slotwise"], pod["volumes"][:2]
-    assert patched == theirs
-
-
-@pytest.mark.parametrize("folder", ["examples/cuda", "observer"])
-def test_the_pod_monitor_finds_the_pod_under_the_name_that_alerts_use(folder):
-    monitor = yaml.safe_load((DEPLOY / "monitoring/podmonitor.yaml").read_text())["spec"]
-    (match,), (endpoint,) = monitor["selector"]["matchExpressions"], monitor["podMetricsEndpoints"]
-    (template,) = (each["spec"]["template"] for each in kustomize(DEPLOY / folder) if each["kind"] == "Deployment")
-    assert template["metadata"]["labels"][match["key"]] in match["values"]
-    containers = by_name(template["spec"]["containers"] + template["spec"].get("initContainers", []))
-    assert endpoint["port"] in by_name(containers["slotwise"]["ports"])
 
 
 def mounted_buckets(kubectl, name):
@@ -161,6 +125,42 @@ def test_a_canary_is_promoted_and_rollout_undo_restores_the_old_buckets(cluster,
     assert mounted_buckets(kubectl, "vllm") == old
     name = kubectl.get("configmaps")["items"][0]["metadata"]["name"]
     assert "immutable" in kubectl.attempt("patch", "configmap", name, '--patch={"data": {"buckets.txt": ""}}').stderr
+
+
+def test_the_component_adds_to_a_deployment_and_changes_nothing_else(clone):
+    variable, mount = {"name": "HF_HOME", "value": "/models"}, {"name": "models", "mountPath": "/models"}
+    worker = {"name": "mistral-7b", "image": "llm", "env": [variable], "volumeMounts": [mount]}
+    proxy, download = {"name": "a-proxy", "image": "proxy"}, {"name": "download", "image": "download"}
+    volume = {"name": "models", "emptyDir": {}}
+    theirs = deployment(worker, proxy, initContainers=[download], volumes=[volume], securityContext={"runAsUser": 0})
+    router = deployment(proxy, name="router", labels={"slotwise": "skip"})
+
+    patched, skipped = sorted(with_sidecar(clone, theirs, router), key=lambda each: each["metadata"]["name"])[::-1]
+
+    assert skipped == router
+    template = patched["spec"]["template"]
+    pod = template["spec"]
+    sidecar, worker = pod["initContainers"].pop(0), pod["containers"][0]
+    assert sidecar["restartPolicy"] == "Always"
+    assert [key for key in sidecar if key.endswith("Probe")] == []
+    assert sidecar["securityContext"]["runAsUser"] != 0
+    assert by_name(sidecar["env"])["SLOTWISE_HTTP_TOKEN"]["valueFrom"]["secretKeyRef"]["optional"]
+    address, shared = worker["env"].pop(0)["value"], worker["volumeMounts"].pop(0)
+    assert address == f"unix://{shared['mountPath']}/grpc.sock"
+    assert f"SLOTWISE_GRPC={address} " in (DEPLOY / "Dockerfile").read_text()
+    assert by_name(sidecar["volumeMounts"])[shared["name"]]["mountPath"] == shared["mountPath"]
+    del template["metadata"]["labels"]["slotwise"], pod["volumes"][:2]
+    assert patched == theirs
+
+
+@pytest.mark.parametrize("folder", ["examples/cuda", "observer"])
+def test_the_pod_monitor_finds_the_pod_under_the_name_that_alerts_use(folder):
+    monitor = yaml.safe_load((DEPLOY / "monitoring/podmonitor.yaml").read_text())["spec"]
+    (match,), (endpoint,) = monitor["selector"]["matchExpressions"], monitor["podMetricsEndpoints"]
+    (template,) = (each["spec"]["template"] for each in kustomize(DEPLOY / folder) if each["kind"] == "Deployment")
+    assert template["metadata"]["labels"][match["key"]] in match["values"]
+    containers = by_name(template["spec"]["containers"] + template["spec"].get("initContainers", []))
+    assert endpoint["port"] in by_name(containers["slotwise"]["ports"])
 
 
 def test_new_capture_sizes_make_a_new_pod_template(clone):
