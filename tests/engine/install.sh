@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Makes a virtual environment with Slotwise and enough of vLLM to run on a CPU (about 3 GB).
+# Makes a virtual environment with Slotwise and enough of vLLM to run on a CPU (about 3.4 GB).
 # Fails if installing Slotwise changes the version of any package that was there.
 set -euo pipefail
 
@@ -11,11 +11,14 @@ scratch=$(mktemp -d)
 trap 'rm -r "$scratch"' EXIT
 
 # Most of these modules are never imported, so Python is left to compile those that are.
-install() { "$python" -m pip install --quiet --disable-pip-version-check --no-compile --no-warn-conflicts "$@"; }
+pip_install() { "$python" -m pip install --quiet --no-compile --no-warn-conflicts "$@"; }
+uv_install() { "$python" -m uv pip install --quiet --no-cache "$@"; }
 versions() { "$python" -m pip freeze --all --exclude slotwise | sort; }
 
+# uv is several times quicker, but torch comes by pip, whose settings may choose a CPU build.
+pip_install uv torch==2.13.0
 # With its dependencies, vLLM would bring another torch and its GPU libraries.
-install --no-deps vllm==0.33.0
+uv_install --no-deps vllm==0.33.0
 "$python" - >"$scratch/requirements" <<'PYTHON'
 from importlib.metadata import requires
 
@@ -27,11 +30,11 @@ for requirement in requires("vllm"):
     if "extra ==" not in requirement and not requirement.startswith(LEFT_OUT):
         print(requirement)
 PYTHON
-# Triton would otherwise come only by way of xgrammar.
-install --requirement "$scratch/requirements" torch==2.13.0 triton matplotlib
+# torch is named again so that no requirement moves it. Triton would otherwise come only by way of xgrammar.
+uv_install --requirements "$scratch/requirements" torch==2.13.0 triton matplotlib
 
 versions >"$scratch/before"
-install --editable '.[paged,test]'
+pip_install --editable '.[paged,test]'
 versions >"$scratch/after"
 changed=$(comm -23 "$scratch/before" "$scratch/after")
 if [ -n "$changed" ]; then
