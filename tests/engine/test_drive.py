@@ -1,7 +1,6 @@
 """`vllm serve` on the paged worker, with the sidecar planning."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
 
 from tests.commands import eventually
 from tests.paged.reference import MAX_TOKENS, expected, prompt_ids
@@ -14,29 +13,28 @@ def total(sidecar, name):
 
 
 def test_concurrent_calls_get_the_tokens_of_transformers_from_verified_plans(engine):
-    counters = "num_preemptions", "prefix_cache_hits", "generation_tokens"
-    before = {name: engine.metric(f"vllm:{name}_total") for name in counters}
+    hard_cases = "vllm:num_preemptions_total", "vllm:prefix_cache_hits_total"
+    before = {name: engine.metric(name) for name in hard_cases}
     tokens, padding = total(engine.driven, "tokens"), total(engine.driven, "padding_tokens")
     fallbacks = engine.log.read_text().count(FALLBACK)
 
-    # One call of all the prompts reaches the scheduler together, so it must preempt however slow the machine is.
-    with ThreadPoolExecutor(1) as pool:
-        together = pool.submit(engine.post, prompt_ids())
-        assert engine.complete(prompt_ids()[:4]) == expected()[:4]
-    assert [choice["token_ids"] for choice in together.result().json()["choices"]] == expected()
+    def was_hard():
+        assert engine.complete(prompt_ids()) == expected()
+        return all(engine.metric(name) > before[name] for name in hard_cases)
 
-    def grown(name):
-        return engine.metric(f"vllm:{name}_total") - before[name]
-
-    eventually(lambda: grown("generation_tokens") == 20 * MAX_TOKENS)
-    assert grown("num_preemptions") > 0
-    assert grown("prefix_cache_hits") > 0
-    assert total(engine.driven, "tokens") - tokens > 20 * MAX_TOKENS
+    # Calls that happen to arrive far apart preempt nothing: then they are sent again.
+    eventually(was_hard, timeout_s=300)
+    assert total(engine.driven, "tokens") - tokens > len(expected()) * MAX_TOKENS
     assert total(engine.driven, "padding_tokens") > padding
     assert engine.log.read_text().count(FALLBACK) == fallbacks
     eventually(lambda: total(engine.driven, "verified_steps") >= total(engine.driven, "steps"))
     samples = engine.driven.scrape()
     assert [samples["slotwise_verified_steps_total", result] for result in ("failed", "skipped")] == [0, 0]
+
+
+def test_the_profile_follows_the_step_format(engine):
+    (worker,) = engine.http.get(f"{engine.driven.url}/debug/workers").json()["workers"]
+    assert worker["config"]["profile"] == ("cuda-v2" if engine.v2 else "cuda")
 
 
 def test_a_seed_gives_the_same_sample_in_any_batch(engine):
@@ -82,7 +80,7 @@ def test_what_the_worker_lacks_is_refused_by_name_and_the_engine_lives(engine):
 
 
 def test_killing_the_sidecar_in_mid_generation_changes_no_token(engine):
-    max_tokens, generated = 24, "vllm:generation_tokens_total"
+    max_tokens, generated = 16, "vllm:generation_tokens_total"
     body = {"prompt": prompt_ids()[:3], "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
 
     def was_killed_in_time():

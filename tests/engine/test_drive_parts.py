@@ -67,3 +67,16 @@ def test_samples_follow_the_distribution_of_vllms_own_filters(settings):
     drawn = torch.tensor([sample(params, position, logits) for position in range(1000)]).bincount(minlength=8) / 1000
     assert drawn.tolist() == pytest.approx(expected.tolist(), abs=0.05)
     assert not drawn[expected == 0].any()
+
+
+@pytest.mark.usefixtures("vllm_config")
+def test_rounding_does_not_change_a_seeded_sample():
+    import torch
+    from vllm.sampling_params import SamplingParams
+
+    from slotwise.vllm.drive.sampling import sample
+
+    logits, noise = torch.randn(2, 50000, generator=torch.Generator().manual_seed(0))
+    params = SamplingParams(seed=0, top_p=0.9)
+    for position in range(10):
+        assert sample(params, position, logits) == sample(params, position, logits + 1e-4 * noise)

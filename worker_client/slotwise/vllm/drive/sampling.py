@@ -34,12 +34,13 @@ def sample(params: Any, position: int, logits: torch.Tensor) -> int:
     """Applies the parameters in vLLM's order."""
     if params.sampling_type == SamplingType.GREEDY:
         return int(logits.argmax())
-    probs, tokens = (logits / params.temperature).softmax(-1).sort(descending=True)
-    probs = probs[probs >= params.min_p * probs[0]]
+    probs = (logits / params.temperature).softmax(-1)
+    kept = probs[probs >= params.min_p * probs.max()].sort(descending=True).values
     if params.top_k > 0:
-        probs = probs[: min(params.top_k, len(probs))]
+        kept = kept[: min(params.top_k, len(kept))]
     if params.top_p < 1:
-        probs = probs[: 1 + int((probs.cumsum(0)[:-1] < params.top_p * probs.sum()).sum())]
+        kept = kept[: 1 + int((kept.cumsum(0)[:-1] < params.top_p * kept.sum()).sum())]
     # Seeding each position anew leaves no state for a preemption to upset.
     generator = None if params.seed is None else torch.Generator().manual_seed(hash((params.seed, position)))
-    return int(tokens[torch.multinomial(probs, 1, generator=generator)])
+    # Drawn in the vocabulary's order: the sorted one changes with rounding, and so with the batch.
+    return int(torch.multinomial(probs * (probs >= kept[-1]), 1, generator=generator))
