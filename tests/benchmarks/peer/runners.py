@@ -39,7 +39,7 @@ class V1Host:
         with set_current_vllm_config(config):
             self.runner = runner = GPUModelRunner(config, CPU)
         # These three are otherwise settled by the attention backend, which needs a model.
-        runner.kv_cache_config = _kv_cache_config(stream_config)
+        runner.kv_cache_config = kv_cache_config(stream_config)
         runner.reorder_batch_threshold = stream_config["decode_threshold"]
         runner.cudagraph_dispatcher.initialize_cudagraph_keys(config.compilation_config.cudagraph_mode)
         self.order, self.graph = [], None
@@ -159,7 +159,7 @@ def _checked_config(stream_config, v2):
     return vllm_config(stream_config, v2)
 
 
-def _kv_cache_config(stream_config):
+def kv_cache_config(stream_config):
     from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheGroupSpec
 
     block_size = stream_config["kv_groups"][0]["block_size"]

@@ -1,0 +1,68 @@
+"""What observing costs a worker, beside vLLM's V1 preparation. docs/performance.md has the method."""
+
+import argparse
+import time
+
+import numpy as np
+
+from slotwise.analysis.local_sidecar import local_sidecar
+from slotwise.vllm.observe.observer import Observer
+from tests.benchmarks.peer.outputs import scheduler_outputs, stream_config
+from tests.benchmarks.peer.runners import V1Host
+from tests.benchmarks.timing import print_table, take_turns, timed
+from tests.commands import eventually
+from tests.observe.engines import worker
+from tests.streams import load_stream, stream_path
+
+TARGET = 0.15
+
+
+def other_threads_s():
+    return time.process_time() - time.thread_time()
+
+
+def measure(name, idle_s, rounds, sidecar):
+    """Means in microseconds a step: V1, the observer in the engine's thread, and in all other threads."""
+    path, (config, _), background_s = stream_path(name), load_stream(name), []
+    host = V1Host(stream_config(path), split=False)
+
+    def contenders(stack):
+        host.reset()
+        outputs, copies, engine = scheduler_outputs(path, False), scheduler_outputs(path, False), worker(config)
+        observer = Observer(sidecar.target, engine)
+        eventually(lambda: sidecar.scrape()["slotwise_workers",] == 1)
+        started = other_threads_s()
+        stack.callback(lambda: background_s.append(other_threads_s() - started))
+        stack.callback(observer.close)
+
+        def observe(output):
+            observer.before_step(output)
+            engine.model_runner._determine_batch_execution_and_padding("NONE", config.max_num_batched_tokens)
+
+        return {"V1": (lambda output: host.step(output)[0], outputs), "observer": (timed(observe), copies)}
+
+    counted = "slotwise_observed_steps_total", "counted"
+    before, times = sidecar.scrape()[counted], take_turns(contenders, rounds, idle_s)
+    num_steps = len(times["observer"])
+    assert sidecar.scrape()[counted] - before == num_steps, "a dropped step would have cost less"
+    return np.mean(times["V1"]), np.mean(times["observer"]), 1e6 * sum(background_s) / num_steps
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("stream", nargs="?", default="wide", help="chat, wide or preempt")
+    parser.add_argument("--rounds", type=int, default=3)
+    options, rows = parser.parse_args(), []
+    if not stream_path(options.stream):
+        return print(f"Skipped stream_{options.stream}: it is kept in ../shared/vectors/vllm. Try preempt.")
+    with local_sidecar() as sidecar:
+        for idle_ms in (0, 2, 10):
+            v1, own, background = measure(options.stream, idle_ms / 1000, options.rounds, sidecar)
+            ratio = (own + background) / v1
+            cells = (f"{each:.0f}" for each in (v1, own, background))
+            rows.append((f"{idle_ms} ms", *cells, f"{ratio:.3f}", "met" if ratio < TARGET else "MISSED"))
+    return print_table(("Idle", "V1 us", "Engine's thread", "Other threads", "/ V1", f"Below {TARGET}"), rows)
+
+
+if __name__ == "__main__":
+    main()
