@@ -6,7 +6,7 @@ STUBS_VENV := .venv-stubs
 VLLM_VENV ?= .venv-vllm
 PROTOC := $(STUBS_VENV)/bin/python -m grpc_tools.protoc -I proto slotwise/v1/planner.proto
 
-.PHONY: demo install test bench lint stubs check-stubs
+.PHONY: demo install test test-vllm bench lint stubs check-stubs
 
 demo: install
 	$(BIN)/slotwise replay
@@ -14,10 +14,19 @@ demo: install
 install: $(VENV)/.installed
 
 test: install
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/slotwise compile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# vLLM pins another Numba, and two releases would keep replacing each other's cache.
+test-vllm bench: export NUMBA_CACHE_DIR := $(abspath $(VLLM_VENV))/kernels
+
+test-vllm: $(VLLM_VENV)/.installed
+	$(VLLM_VENV)/bin/slotwise compile
+	$(VLLM_VENV)/bin/pytest tests/engine tests/benchmarks
 
 bench: $(VLLM_VENV)/.installed
 	$(VLLM_VENV)/bin/python -m tests.benchmarks.beside_vllm --plot docs/performance.png
+	$(VLLM_VENV)/bin/python -m tests.benchmarks.observing
 	$(VLLM_VENV)/bin/python -m tests.benchmarks.planner
 	$(VLLM_VENV)/bin/python -m tests.benchmarks.fleet
 
@@ -50,6 +59,6 @@ $(STUBS_VENV)/.installed:
 	$(STUBS_VENV)/bin/pip install --quiet grpcio-tools==1.63.0 'setuptools<80'
 	touch $@
 
-$(VLLM_VENV)/.installed: tests/engine/install.sh
+$(VLLM_VENV)/.installed: tests/engine/install.sh pyproject.toml
 	PYTHON=$(PYTHON) $< $(VLLM_VENV)
 	touch $@

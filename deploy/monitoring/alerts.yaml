@@ -37,20 +37,14 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: "{{ $labels.pod }} keeps running {{ $labels.phase }} shapes that it did not warm."
-        # Passes are not counted by phase, and a large prefill without a graph is normal. So this takes two lower bounds:
-        # decode steps beyond all the passes that had a graph (or never could), and passes that lacked a decode graph.
         - alert: SlotwiseDecodesWithoutGraph
           expr: |
-            (
-              sum by (namespace, pod) (rate(slotwise_steps_total{composition="decode_only"}[10m]))
-                - sum by (namespace, pod) (rate(slotwise_forward_passes_total{reason=~"none|graphs_disabled"}[10m]))
-              > sum by (namespace, pod) (rate(slotwise_forward_passes_total{reason="no_decode_graph"}[10m]))
-              or sum by (namespace, pod) (rate(slotwise_forward_passes_total{reason="no_decode_graph"}[10m]))
-            ) / (sum by (namespace, pod) (rate(slotwise_steps_total{composition="decode_only"}[10m])) > 1) > 0.05
+            sum by (namespace, pod) (rate(slotwise_decodes_without_graph_total[10m]))
+              / (sum by (namespace, pod) (rate(slotwise_steps_total{composition="decode_only"}[10m])) > 1) > 0.05
           for: 15m
           labels: {severity: warning}
           annotations:
-            summary: "At least {{ $value | humanizePercentage }} of the decode steps in {{ $labels.pod }} have no graph."
+            summary: "{{ $value | humanizePercentage }} of the decode steps in {{ $labels.pod }} have no graph."
     - name: slotwise-health
       rules:
         - alert: SlotwiseDown

@@ -23,10 +23,11 @@ def blocks(real, padding, phase="decode"):
     }
 
 
-def passes(decode_steps, **by_reason):
-    rates = {"none": 0, "graphs_disabled": 0, "no_decode_graph": 0} | by_reason
-    counters = {f'slotwise_forward_passes_total{{reason="{why}"}}': per_second(rate) for why, rate in rates.items()}
-    return counters | {'slotwise_steps_total{composition="decode_only"}': per_second(decode_steps)}
+def decodes(steps, without_graph):
+    return {
+        'slotwise_steps_total{composition="decode_only"}': per_second(steps),
+        "slotwise_decodes_without_graph_total": per_second(without_graph),
+    }
 
 
 def observed(**by_result):
@@ -54,18 +55,8 @@ CASES = {
     ),
     "SlotwiseDecodesWithoutGraph": (
         30,
-        [
-            (
-                passes(50, none=30, above_max_capture_size=25),
-                "At least 40% of the decode steps in loud-0 have no graph.",
-            ),
-            (passes(50, none=60, no_decode_graph=5), "At least 10% of the decode steps in loud-1 have no graph."),
-        ],
-        [
-            passes(50, none=50, above_max_capture_size=40),
-            passes(50, graphs_disabled=60),
-            passes(0.5, no_decode_graph=0.5),
-        ],
+        [(decodes(50, 5), "10% of the decode steps in loud-0 have no graph.")],
+        [decodes(50, 2), decodes(0.5, 0.5)],
     ),
     "SlotwiseDown": (
         10,

@@ -29,7 +29,9 @@ def test_tokens_equal_vllms_own_counts(engine):
     for _ in range(2):
         engine.complete(prompts, max_tokens=6)
     eventually(lambda: engine.metric("vllm:request_success_total") - before[-1] == 6)
-    ours, prompt, cached, generated, preemptions, requests = (now - then for now, then in zip(counts(), before, strict=True))
+    ours, prompt, cached, generated, preemptions, requests = (
+        now - then for now, then in zip(counts(), before, strict=True)
+    )
     # A request's last token is sampled, and never run.
     assert (ours, preemptions, cached > 0) == (prompt - cached + generated - requests, 0, True)
 
@@ -40,7 +42,9 @@ def settle(engine):
     response = engine.post("Rain", max_tokens=1).json()["id"]
 
     def is_recorded():
-        lines = [line for path in sorted((engine.folder / "record").iterdir()) for line in path.read_text().splitlines()]
+        lines = [
+            line for path in sorted((engine.folder / "record").iterdir()) for line in path.read_text().splitlines()
+        ]
         return lines and response in lines[-1] and '"requests":[]' in lines[-1]
 
     eventually(lambda: total(engine.observed, "observed_steps", "counted") > marker and is_recorded())
@@ -54,7 +58,11 @@ def test_padding_is_that_of_vllms_dispatcher_and_the_recording_replays_to_the_sa
     assert total(engine.observed, "observed_steps") == total(engine.observed, "observed_steps", "counted")
     recording = Recording(read_lines(path))
     config = recording.config()
-    assert (config.profile, config.model, config.max_num_seqs) == ("cuda-v2" if engine.v2 else "cuda", "distilbert/distilgpt2", 8)
+    assert (config.profile, config.model, config.max_num_seqs) == (
+        "cuda-v2" if engine.v2 else "cuda",
+        "distilbert/distilgpt2",
+        8,
+    )
 
     dispatcher, padding = vllms_dispatcher(config), 0
     for _, _, step in recording.steps():
@@ -82,7 +90,9 @@ def vllms_dispatcher(config):
         is_attention_compiled_piecewise=lambda: True,
     )
     dispatcher = CudagraphDispatcher(
-        SimpleNamespace(compilation_config=compilation, scheduler_config=config, num_speculative_tokens=0, lora_config=None)
+        SimpleNamespace(
+            compilation_config=compilation, scheduler_config=config, num_speculative_tokens=0, lora_config=None
+        )
     )
     dispatcher.initialize_cudagraph_keys(mode)
     return dispatcher

@@ -103,3 +103,12 @@ def test_real_prometheus_computes_the_waste(fresh, tmp_path):
             assert float(eventually(waste, 60)[0]["value"][1]) == 4 / 32
         finally:
             prometheus.terminate()
+
+
+def test_only_a_decode_that_could_have_had_a_graph_counts_as_without_one(sidecar):
+    def rise(**settings):
+        before = sidecar.scrape()["slotwise_decodes_without_graph_total",]
+        run(sidecar.target, **settings)
+        return sidecar.scrape()["slotwise_decodes_without_graph_total",] - before
+
+    assert [rise(), rise(capture_sizes=[2]), rise(graph_mode="NONE")] == [0, 1, 0]

@@ -50,6 +50,7 @@ class Metrics(Collector):
         self._tally = Tally()
         self._planning = Histogram(_PLANNING_BOUNDS_S)
         self._engines: OrderedDict[str, _Engine] = OrderedDict()
+        self._eager_decodes = 0
         self._refusals = 0
         self._resyncs = 0
         self._fallback_steps = 0
@@ -64,6 +65,7 @@ class Metrics(Collector):
                 self._planning.add(seconds)
             if is_first := not config.engine_id or self._is_first(config, number):
                 self._tally.add(outline)
+                self._eager_decodes += _is_eager_decode(outline)
         return is_first
 
     def add_refusal(self) -> None:
@@ -97,6 +99,9 @@ class Metrics(Collector):
         for (graph_mode, reason), count in tally.forward_passes.items():
             passes.add_metric([graph_mode, reason or "none"], count)
         yield passes
+        yield CounterMetricFamily(
+            "slotwise_decodes_without_graph", "Decode steps that ran without a graph.", self._eager_decodes
+        )
         yield CounterMetricFamily("slotwise_reorder_swaps", "Row swaps.", tally.swaps)
         yield _histogram("batch_rows", "Requests per batch.", tally.batch_rows)
         yield _histogram("batch_tokens", "Real tokens per batch.", tally.batch_tokens)
@@ -126,6 +131,12 @@ class Metrics(Collector):
                 self._engines.popitem(last=False)
         self._engines.move_to_end(config.engine_id)
         return self._engines[config.engine_id].is_first((config.rank, config.cp_rank), number)
+
+
+def _is_eager_decode(outline: Outline) -> bool:
+    """A large prefill without a graph is normal, and so is anything where graphs are off."""
+    reason = outline.passes[-1].reason if outline.passes else None
+    return reason not in (None, "graphs_disabled") and outline.counts.composition == "decode_only"
 
 
 def counter(name: str, description: str, label: str, totals: Mapping[str, int]) -> Metric:

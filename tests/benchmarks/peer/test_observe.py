@@ -27,8 +27,11 @@ def test_the_graphs_and_padding_counted_are_those_that_the_runner_chose(v2, monk
     for name in ("execute_model", "shutdown"):  # So that they are put back.
         monkeypatch.setattr(WorkerWrapperBase, name, getattr(WorkerWrapperBase, name))
     wrapper = WorkerWrapperBase()
-    wrapper.mm_receiver_cache, wrapper.worker = None, SimpleNamespace(
-        model_runner=runner, vllm_config=runner.vllm_config, rank=0, execute_model=host.step, shutdown=lambda: None
+    wrapper.mm_receiver_cache, wrapper.worker = (
+        None,
+        SimpleNamespace(
+            model_runner=runner, vllm_config=runner.vllm_config, rank=0, execute_model=host.step, shutdown=lambda: None
+        ),
     )
     with local_sidecar() as sidecar:
         monkeypatch.setenv("SLOTWISE_OBSERVE", sidecar.target)
@@ -40,7 +43,10 @@ def test_the_graphs_and_padding_counted_are_those_that_the_runner_chose(v2, monk
                 passes[host.graph[0]] += 1
                 padding += host.graph[1] - output.total_num_scheduled_tokens
         session = wrapper.slotwise_observer._session
-        assert (session._config.profile, session._probe._ran) == ("cuda-v2" if v2 else "cuda", [(*host.graph[:2], False)])
+        assert (session._config.profile, session._probe._ran) == (
+            "cuda-v2" if v2 else "cuda",
+            [(*host.graph[:2], False)],
+        )
         session._finish_step()
         samples = settled(sidecar, len(outputs))
         wrapper.shutdown()
