@@ -2,6 +2,8 @@
 
 from types import SimpleNamespace
 
+import numpy as np
+
 from slotwise.client import Step, connect
 from slotwise.planner.outline import outline_of
 from slotwise.planner.tally import Tally
@@ -37,7 +39,9 @@ def vllm_config(config, **parallel):
         use_v2_model_runner=False,
         lora_config=None,
         speculative_config=SimpleNamespace(num_speculative_tokens=drafts, method="ngram") if drafts else None,
-        parallel_config=SimpleNamespace(**{f"{each}_size": 1 for each in sizes} | {"data_parallel_rank": 0} | parallel),
+        parallel_config=SimpleNamespace(
+            **{f"{each}_size": 1 for each in sizes} | {"data_parallel_index": 0} | parallel
+        ),
         scheduler_config=SimpleNamespace(
             max_num_seqs=config.max_num_seqs,
             max_num_batched_tokens=config.max_num_batched_tokens,
@@ -86,27 +90,35 @@ class GaudiRunner(Runner):
             find_decode_bucket=lambda *need: None,
         )
         self.model_config, self.block_size = SimpleNamespace(enforce_eager=False), config.kv_groups[0].block_size
+        self.attn_block_size, self.is_pooling_model = self.block_size, False
         self.max_prefill_batch_size = config.max_prefill_batch_size
         self.use_merged_prefill, self.use_contiguous_pa = config.merged_prefill, config.contiguous_pa
 
     def _form_prefill_batch(self, contents):
+        for tokens in contents.token_ids:
+            tokens += [-1] * (-len(tokens) % 8)
+
+    def _create_decode_input_data(self, *arguments):
         pass
 
     def _check_config(self, *shape):
         pass
 
-    def run(self, prefills=(), decodes=()):
-        """Calls in vllm-gaudi's order. A prefill is its requests as (id, context, tokens), its need and its shape."""
+    def run(self, prefills=(), decodes=(), is_dummy=False):
+        """Calls in vllm-gaudi's order. A pass is its requests as (id, context, tokens), its need and its shape."""
         for requests, need, _ in prefills:
             ids, contexts, lengths = zip(*requests, strict=True)
             self.bucketing_manager.find_prompt_bucket(99, 99, 99)  # A probe for a merge.
             self.bucketing_manager.find_prompt_bucket(*need)
             self._form_prefill_batch(
-                SimpleNamespace(req_ids=ids, context_lens=contexts, token_ids=[*map(range, lengths)])
+                SimpleNamespace(req_ids=ids, context_lens=contexts, token_ids=[[0] * length for length in lengths])
             )
-        for num_reqs, num_blocks, listed, shape in decodes:
-            self.bucketing_manager.find_decode_bucket(num_reqs, num_blocks, False)
+        for requests, listed, shape in decodes:
+            _, contexts, lengths = map(np.array, zip(*requests, strict=True))
+            self.bucketing_manager.find_decode_bucket(len(requests), sum(contexts // self.attn_block_size + 1), False)
             self.bucketing_manager.find_decode_bucket(shape[0], listed)
+            output = None if is_dummy else self.scheduler_output
+            self._create_decode_input_data(len(requests), [*lengths.tolist(), 99], contexts, None, output)
         for _, _, (rows, query, blocks) in prefills:
             self._check_config(rows, query, rows * blocks, SimpleNamespace(is_prompt=True), False)
         for *_, shape in decodes:

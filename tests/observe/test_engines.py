@@ -13,12 +13,13 @@ from slotwise.planner.roster import Roster
 from slotwise.v1 import planner_pb2 as pb
 from slotwise.v1.planner_pb2_grpc import PlannerServiceStub
 from slotwise.vllm.observe import register
-from slotwise.vllm.observe.engines import recognise
+from slotwise.vllm.observe.engines import UnknownEngineError, recognise
 from slotwise.vllm.observe.observer import Observer
 from slotwise.wire.packed import pack_step
 from tests.cases import config, known, new, step
 from tests.commands import eventually
 from tests.observe.engines import GaudiRunner, Runner, V1Runner, observe, worker
+from tests.scheduler_outputs import scheduler_output
 
 FLAT = config(capture_sizes=[1, 2, 4, 8])
 PADDED = config(
@@ -39,7 +40,8 @@ def counted(own_sidecar):
     def run(engine, *steps):
         before, observer = own_sidecar.scrape(), Observer(own_sidecar.target, engine)
         for requests, play in steps:
-            observe(observer, [{"requests": requests}])
+            engine.model_runner.scheduler_output = scheduler_output({"requests": requests})
+            observer.before_step(engine.model_runner.scheduler_output)
             play(engine.model_runner)
         observer._session._finish_step()
 
@@ -98,7 +100,7 @@ def test_gaudi_counts_the_need_after_defragmenting_and_a_kept_fallback_as_a_miss
         # By the scheduler's ids the list would need 23 entries.
         (
             [known("a", 3, 1), known("b", 5, 1), new("c", 9, 0, 9, [1, 2, 3])],
-            lambda runner: runner.run([long], [(2, 3, 4, (2, 1, 4))]),
+            lambda runner: runner.run([long], [([("a", 3, 1), ("b", 5, 1)], 4, (2, 1, 4))]),
         ),
     )
     assert pick(rises, "padding_tokens", "padding_kv", "kv_blocks", "bucket_misses", "observed_mis") == {
@@ -108,6 +110,78 @@ def test_gaudi_counts_the_need_after_defragmenting_and_a_kept_fallback_as_a_miss
         "bucket_misses_total prefill": 1,
         "observed_mismatches_total": 1,
     }
+
+
+@pytest.mark.parametrize(("contiguous", "real", "listed"), [(False, 3 * 1 + 1 * 2, 9), (True, 1 + 2, 4)])
+def test_gaudi_lists_a_requests_blocks_once_for_each_draft_unless_contiguous(counted, contiguous, real, listed):
+    settings = {"contiguous_pa": contiguous, "num_spec_tokens": 2, "decode_buckets": [(6, 1, 32)]}
+    prompts = [("a", 0, 1), ("b", 0, 5)], (2, 5, 0), (2, 8, 0)
+    rises = counted(
+        worker(config(**PADDED.to_dict() | settings), GaudiRunner),
+        ([new("a", 1, 0, 1, [1]), new("b", 5, 0, 5, [2, 3])], lambda runner: runner.run([prompts])),
+        (
+            [known("a", 1, 3) | {"num_draft_tokens": 2}, known("b", 5, 1)],
+            lambda runner: runner.run([], [([("a", 1, 3), ("b", 5, 1)], listed, (6, 1, 32))]),
+        ),
+    )
+    assert pick(rises, "kv_blocks", "padding_kv") == {
+        "kv_blocks_total decode": real,
+        "padding_kv_blocks_total decode": 32 - real,
+    }
+
+
+def test_gaudi_counts_context_in_the_buckets_blocks_and_passes_over_a_dummy_decode(counted):
+    engine = worker(config(**PADDED.to_dict() | {"prompt_buckets": [(1, 8, 2)]}), GaudiRunner)
+    engine.model_runner.attn_block_size = 2  # Two to a block.
+    passes = [([("a", 4, 3)], (1, 3, 1), (1, 8, 4))], [([("-1", 128, 1)], 4, (2, 1, 4))]
+    rises = counted(engine, ([new("a", 7, 4, 3, [1, 2])], lambda runner: runner.run(*passes, is_dummy=True)))
+    assert pick(rises, "kv_blocks", "padding_kv", "observed_mis") == {
+        "kv_blocks_total extend": 1,
+        "padding_kv_blocks_total extend": 1,
+    }
+
+
+def test_gaudi_is_observed_in_lazy_mode_without_graphs(counted, monkeypatch):
+    monkeypatch.setenv("PT_HPU_LAZY_MODE", "1")
+    engine, prompt = worker(PADDED, GaudiRunner), ([("a", 0, 3)], (1, 3, 0), (2, 8, 0))
+    engine.model_runner.model_config.enforce_eager, engine.model_runner.max_cudagraph_capture_size = True, 0
+    rises = counted(engine, ([new("a", 3, 0, 3, [1])], lambda runner: runner.run([prompt])))
+    assert pick(rises, "forward") == {"forward_passes_total NONE graphs_disabled": 1}
+
+
+def test_a_runner_without_a_watched_method_is_modelled(counted, caplog):
+    engine = worker(FLAT)
+    engine.model_runner._determine_batch_execution_and_padding = None
+    assert counted(engine, ([new("a", 3, 0, 3, [1])], repr))["padding_tokens_total graph"] == 1
+    assert "it has no _determine_batch_execution_and_padding" in caplog.text
+
+
+def test_tables_above_the_sidecars_limit_leave_out_only_the_blocks(counted, caplog):
+    engine = worker(FLAT)
+    engine.vllm_config.model_config.max_model_len, engine.vllm_config.scheduler_config.max_num_seqs = 10**7, 1024
+    rises = counted(engine, ([new("a", 3, 0, 3, [1])], ran("PIECEWISE", 4)))
+    assert pick(rises, "padding_tokens", "kv_blocks") == {"padding_tokens_total graph": 1}
+    assert "their blocks are not counted" in caplog.text
+
+
+def test_a_dense_models_data_parallel_ranks_are_engines_of_their_own():
+    ranks = [worker(FLAT, data_parallel_rank=0, data_parallel_index=index) for index in (0, 1)]
+    assert len({recognise(rank).config.engine_id for rank in ranks}) == 2
+
+
+def test_models_whose_steps_it_cannot_follow_are_named():
+    pooling, diffusion = worker(PADDED, GaudiRunner), worker(FLAT)
+    pooling.model_runner.is_pooling_model = diffusion.vllm_config.diffusion_config = True
+    for engine, kind in ((pooling, "pooling models"), (diffusion, "diffusion models")):
+        with pytest.raises(UnknownEngineError, match=kind):
+            recognise(engine)
+
+
+def test_trimmed_drafts_and_gaudis_window_lists_are_gaps():
+    drafting, windowed = worker(config(num_spec_tokens=2)), worker(PADDED, GaudiRunner)
+    assert (len(recognise(drafting).gaps), recognise(windowed).gaps) == (1, [])
+    drafting.vllm_config.speculative_config.method, windowed.model_runner.interleaved_sliding_window = "ngram_gpu", 512
+    assert ("trims" in recognise(drafting).gaps[1], "windowed" in recognise(windowed).gaps[0]) == (True, True)
 
 
 def test_a_runner_whose_shapes_cannot_be_read_is_modelled_and_not_disturbed(counted, caplog):

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from slotwise.planner.config import Config
+from slotwise.planner.errors import ConfigError
 from slotwise.vllm.config import cache_settings, graph_settings, kv_groups
 from slotwise.vllm.observe.probes import FlatProbe, GaudiProbe, Probe
 
@@ -45,22 +46,36 @@ def recognise(worker: Any) -> Engine:
         shapes, probe = graph_settings(vllm_config), None
     else:
         raise UnknownEngineError(f"it knows the GPU, Gaudi and Ascend model runners, and not {name}")
+    if getattr(vllm_config, "diffusion_config", None):
+        raise UnknownEngineError("it does not model the steps of diffusion models")
 
     cache = runner.kv_cache_config  # type: ignore[union-attr]
-    groups, is_padded = kv_groups(cache), shapes["profile"] == "gaudi"
-    if is_padded:
+    settings = cache_settings(vllm_config, cache) | shapes
+    # Not data_parallel_rank, which is 0 in every rank of a dense model.
+    settings["engine_id"] = f"{vllm_config.instance_id}-{parallel.data_parallel_index}"
+    groups = kv_groups(cache)
+    if shapes["profile"] == "gaudi":
         full = (index for index, group in groups.items() if not group.keys() & {"recurrent", "sliding_window"})
         groups = {index: {"block_size": groups[index]["block_size"]} for index in [*full][:1]}
         if not groups:
             raise UnknownEngineError("on Gaudi it needs a KV group of full attention")
     elif parallel.prefill_context_parallel_size > 1:
         groups, probe = {}, None
+    try:
+        config = _config(settings, groups)
+    except ConfigError:
+        if shapes["profile"] == "gaudi":
+            raise
+        # Such as tables above the sidecar's limit. A flat batch's shape does not depend on its blocks.
+        config, groups = _config(settings, {}), {}
     is_whole = len(groups) == len(cache.kv_cache_groups)
-    settings = cache_settings(vllm_config, cache) | shapes
-    settings["kv_groups"] = [*groups.values()] or [{"recurrent": True, "block_size": settings["max_model_len"]}]
-    settings["engine_id"] = f"{vllm_config.instance_id}-{parallel.data_parallel_rank}"
-    gaps = [*_gaps(vllm_config, is_whole)]
-    return Engine(name, Config(**settings), None if groups and is_whole else [*groups], probe, gaps)
+    gaps = [*_gaps(vllm_config, runner, is_whole)]
+    return Engine(name, config, None if groups and is_whole else [*groups], probe, gaps)
+
+
+def _config(settings: Settings, groups: dict[int, Settings]) -> Config:
+    empty = {"recurrent": True, "block_size": settings["max_model_len"]}
+    return Config(**settings | {"kv_groups": [*groups.values()] or [empty]})
 
 
 def _flat_settings(runner: Any, vllm_config: Any, is_v2: bool) -> Settings:
@@ -90,6 +105,8 @@ def _flat_settings(runner: Any, vllm_config: Any, is_v2: bool) -> Settings:
 
 
 def _gaudi_settings(runner: Any) -> Settings:
+    if runner.is_pooling_model:
+        raise UnknownEngineError("on Gaudi it does not model the passes of pooling models")
     manager = runner.bucketing_manager
     settings: Settings = {
         "profile": "gaudi",
@@ -100,7 +117,8 @@ def _gaudi_settings(runner: Any) -> Settings:
     }
     # Only lazy mode has graphs to bypass. Otherwise each shape is compiled.
     if os.environ.get("PT_HPU_LAZY_MODE", "0") != "0":
-        settings |= {"graph_bypass": "with_context", "max_cudagraph_capture_size": runner.max_cudagraph_capture_size}
+        limit = max(runner.max_cudagraph_capture_size, 1)  # It is 0 under enforce_eager.
+        settings |= {"graph_bypass": "with_context", "max_cudagraph_capture_size": limit}
     if not manager.initialized:
         return settings | {"bucketing": {"strategy": "none"}}
     for name in ("prompt_buckets", "decode_buckets"):
@@ -110,14 +128,18 @@ def _gaudi_settings(runner: Any) -> Settings:
     return settings
 
 
-def _gaps(vllm_config: Any, has_all_groups: bool) -> Iterator[str]:
+def _gaps(vllm_config: Any, runner: Any, has_all_groups: bool) -> Iterator[str]:
     model, parallel = vllm_config.model_config, vllm_config.parallel_config
     if vllm_config.lora_config:
         yield "LoRA, whose graphs may differ from those expected"
     if model.is_multimodal_model or model.is_encoder_decoder:
         yield "encoders: their passes and their padding are not counted"
-    if vllm_config.speculative_config:
+    if speculation := vllm_config.speculative_config:
         yield "the drafter: its own passes are not counted"
+        if speculation.method == "ngram_gpu" or getattr(speculation, "enable_adaptive_verification", False):
+            yield "drafts that the runner trims: they are counted as scheduled, so padding is understated"
+    if getattr(runner, "interleaved_sliding_window", None) or getattr(runner, "model_has_chunked_attention", False):
+        yield "Gaudi's further block lists for windowed layers: only that of full attention is counted"
     if parallel.data_parallel_size > 1:
         yield "the dummy passes that keep data-parallel ranks in step: only the padding of real steps is counted"
     if parallel.prefill_context_parallel_size > 1:

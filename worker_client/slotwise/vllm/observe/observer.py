@@ -1,6 +1,7 @@
 """Observing one worker from inside its own thread. Nothing here waits, and nothing raises."""
 
 import atexit
+import os
 from typing import Any
 
 from slotwise.client.call import endpoint_at
@@ -20,7 +21,7 @@ class Observer:
         try:
             if is_first_rank(worker):
                 self._session = _Session(target, worker)
-                atexit.register(self.close)
+                atexit.register(self._session.stop, wait=True)
             else:
                 logger.info("Slotwise observes this engine through its first rank, which has the same steps")
         except (UnknownEngineError, SlotwiseError) as error:
@@ -35,13 +36,12 @@ class Observer:
                 session.before_step(scheduler_output)
             except Exception:
                 logger.exception("Slotwise has stopped observing this engine, since it cannot read its steps")
-                self._session = None
-                session.stop(wait=False)
+                self.close(wait=False)
 
-    def close(self) -> None:
+    def close(self, wait: bool = True) -> None:
         session, self._session = self._session, None
         if session:
-            session.stop(wait=True)
+            session.stop(wait)
 
 
 class _Session:
@@ -53,6 +53,7 @@ class _Session:
         self._number = self._epoch = 0
         self._running: tuple[int, bytes] | None = None  # An engine may pick a step's shapes after `execute_model`.
         self._has_refused = False
+        self._pid = os.getpid()
         self._probe = Probe() if engine.probe is None else engine.probe()
         self._reporter = Reporter(endpoint, engine.config)
         logger.info("Slotwise is observing %s, and reports to %s", engine.name, target)
@@ -86,8 +87,9 @@ class _Session:
             self._finish_step()
 
     def stop(self, wait: bool) -> None:
-        self._finish_step()
-        self._reporter.stop(wait)
+        if os.getpid() == self._pid:  # A forked child has the locks, but not the threads that may hold them.
+            self._finish_step()
+            self._reporter.stop(wait)
 
     def _finish_step(self) -> None:
         if self._running:

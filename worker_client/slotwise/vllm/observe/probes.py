@@ -24,7 +24,11 @@ class Probe:
 
     def _watch(self, owner: Any, name: str, read: Callable[..., None]) -> None:
         """`read` gets the method's result, and then its arguments."""
-        method = getattr(owner, name)
+        if (method := getattr(owner, name, None)) is None:
+            self._is_broken = True
+            logger.warning("Slotwise models this engine's shapes, since it has no %s", name)
+            return
+        method = getattr(method, "unwatched", method)  # A runner that is swapped back in has been watched before.
 
         def watched(*args: Any, **kwargs: Any) -> Any:
             result = method(*args, **kwargs)
@@ -36,6 +40,7 @@ class Probe:
                     logger.exception("Slotwise models this engine's shapes from now on, since it cannot read %s", name)
             return result
 
+        vars(watched)["unwatched"] = method
         setattr(owner, name, watched)
 
 
@@ -62,49 +67,56 @@ class FlatProbe(Probe):
 
 
 class GaudiProbe(Probe):
-    """The runner forms all passes, which gives their needs, then launches each, which gives its shape."""
+    """The runner forms all passes, which gives their loads and needs, then launches each, which gives its shape."""
 
     def __init__(self, runner: Any) -> None:
         super().__init__()
-        self._block_size = runner.block_size
+        # They differ in some hybrid models. Prompt buckets then count the cache's blocks, and lists the kernel's.
+        self._block_size, self._kernel_block_size = runner.block_size, runner.attn_block_size
+        self._is_contiguous = runner.use_contiguous_pa
         self._prompt_need = 0, 0, 0  # The last lookup's. Most only probe whether two prompts may merge.
-        self._prefills: list[list[Any] | None] = []
-        self._decode_lookups: list[tuple[int, int]] = []
+        self._decode_needs: list[int] = []
+        self._prefills: list[list[Any]] = []
+        self._decodes: list[list[Any]] = []
         self._watch(runner.bucketing_manager, "find_prompt_bucket", self._read_prompt_need)
         self._watch(runner.bucketing_manager, "find_decode_bucket", self._read_decode_need)
         self._watch(runner, "_form_prefill_batch", self._read_prefill)
+        self._watch(runner, "_create_decode_input_data", self._read_decode)
         self._watch(runner, "_check_config", self._read_shape)
 
     def start(self, scheduler_output: Any) -> None:
         super().start(scheduler_output)
-        self._prefills, self._decode_lookups = [], []
+        self._prefills, self._decodes, self._decode_needs = [], [], []
 
     def _read_prompt_need(self, _: Any, batch_size: int, seq_len: int, ctx: int = 0) -> None:
         self._prompt_need = int(batch_size), int(seq_len), int(ctx)
 
     def _read_decode_need(self, _: Any, batch_size: int, num_blocks: int, *__: Any, **___: Any) -> None:
-        self._decode_lookups.append((int(batch_size), int(num_blocks)))
+        self._decode_needs.append(int(num_blocks))
 
     def _read_prefill(self, _: Any, contents: Any) -> None:
-        if not contents.req_ids:
+        ids, scheduled = contents.req_ids, self._output.num_scheduled_tokens
+        # Data-parallel ranks make up passes to keep in step, and launch them after the real ones.
+        if ids and ids[0] in scheduled:
+            num_tokens = sum(map(scheduled.__getitem__, ids))  # The runner has padded its own lists in place.
+            num_blocks = sum(-(-int(length) // self._block_size) for length in contents.context_lens)
+            self._prefills.append(["prefill", len(ids), num_tokens, num_blocks, self._prompt_need])
+
+    def _read_decode(
+        self, _: Any, num_reqs: int, scheduled: list[int], contexts: Any, __: Any, scheduler_output: Any = None
+    ) -> None:
+        if scheduler_output is not self._output:
             return
-        num_blocks = sum(-(-int(length) // self._block_size) for length in contents.context_lens)
-        load = ["prefill", len(contents.req_ids), sum(map(len, contents.token_ids)), num_blocks, self._prompt_need]
-        # Data-parallel ranks make up passes to keep in step.
-        self._prefills.append(load if contents.req_ids[0] in self._output.num_scheduled_tokens else None)
+        # First the requests' blocks. Then the list's length: up to the highest id, if it is contiguous.
+        (num_blocks, needed_blocks, *_), counts = self._decode_needs, scheduled[:num_reqs]
+        num_tokens = sum(counts)
+        if num_tokens > num_reqs and not self._is_contiguous:  # Each draft has a row, which lists the blocks again.
+            num_blocks = int((contexts // self._kernel_block_size + 1) @ counts)
+        self._decodes.append(["decode", num_reqs, num_tokens, num_blocks, (num_reqs * max(counts), 1, needed_blocks)])
 
     def _read_shape(self, _: Any, batch_size: int, seq_len: int, num_blocks: int, metadata: Any, *__: Any) -> None:
         rows, query, entries = int(batch_size), int(seq_len), int(num_blocks)
         if metadata.is_prompt:
-            if self._prefills and (load := self._prefills.pop(0)):
-                self._ran.append([*load, (rows, query, entries // rows)])
-            return
-        num_tokens = sum(self._output.num_scheduled_tokens.values()) - sum(each[2] for each in self._ran)
-        if num_tokens:
-            # First the requests and their blocks. Then the list's length: up to the highest id, if it is contiguous.
-            (num_reqs, real_blocks), (_, needed_blocks), *_ = self._decode_lookups
-            drafts = self._output.scheduled_spec_decode_tokens.values()
-            rows_each = 1 + max(map(len, drafts), default=0) if num_tokens > num_reqs else 1
-            need = num_reqs * rows_each, 1, needed_blocks
-            real_blocks = real_blocks * num_tokens // num_reqs
-            self._ran.append(["decode", num_reqs, num_tokens, real_blocks, need, (rows * query, 1, entries)])
+            entries = entries // rows * self._kernel_block_size // self._block_size
+        if loads := self._prefills if metadata.is_prompt else self._decodes:
+            self._ran.append([*loads.pop(0), (rows, query, entries)])
