@@ -123,3 +123,10 @@ def test_the_worst_padding_is_that_of_trying_every_load():
         "decode_rows": max(shape[0] / need[0] for need, shape in decodes),
         "decode_blocks": max(shape[2] / need[2] for need, shape in decodes),
     }
+
+
+def test_a_bucket_over_the_memory_budget_is_a_cost():
+    prompts, heads = [(1, 96, 8)] * 40 + [(1, 112, 8)] * 60, {"num_kv_heads": 1, "head_size": 8}
+    for memory, is_chosen in (None, False), (60_000, True):  # The shorter prompt takes 54,272 bytes.
+        config = Config(**GAUDI, **heads, prefill_memory_budget=memory)
+        assert (fit_prompt_buckets(load_of(config, prompts, []), 2, 0)[0][1] == 96) == is_chosen

@@ -128,6 +128,8 @@ def test_histograms_of_other_models_or_settings_are_not_blended(tmp_path):
 
     assert "several models, ['a', 'b']; choose one with --model" in run(*arguments).stderr
     assert tuned(*arguments, "--model", "b")["steps"]["fitted"] == other.steps
+    short = write_recording(tmp_path / "short", GAUDI | {"model": "b"}, trace(3))
+    assert tuned(*arguments, short, "--model", "b")["steps"] == {"fitted": other.steps + num_steps(short), "unseen": 0}
     assert "made with layout 'padded' says nothing of 'flat'" in run(*arguments, "--profile", "cuda").stderr
 
 

@@ -39,6 +39,7 @@ def later_half_planned(path, config):
         GAUDI,
         GAUDI | {"max_prefill_batch_size": 4},
         GAUDI | {"max_prefill_batch_size": 4, "prefill_grouping": "cheapest"},
+        GAUDI | {"merged_prefill": True, "prefill_memory_budget": 50_000, "num_kv_heads": 1, "head_size": 8},
         GAUDI | {"merged_prefill": True},
         GAUDI | {"contiguous_pa": True, "graph_bypass": "with_context"},
         GAUDI | {"num_spec_tokens": 2},
@@ -60,6 +61,7 @@ def test_the_report_is_what_real_plans_do_with_the_written_file(tmp_path, settin
         tally = later_half_planned(path, config)
         assert scored["waste"].items() <= tally.waste(config).items()
         assert scored["padding_tokens"].items() <= tally.padding_tokens.items()
+        assert scored["over_budget"] == tally.over_budget
         assert scored["misses"] == sum(tally.bucket_misses.values())
         assert scored["without_graph"] == sum(count for (_, reason), count in tally.forward_passes.items() if reason)
         assert scored["shapes"] == {name: len(getattr(config, name)) for name in scored["shapes"]}

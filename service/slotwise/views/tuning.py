@@ -35,11 +35,13 @@ def comparison(report: Report) -> dict[str, list[tuple[str, str, str]]]:
     def row(name: str, key: str, show: Callable[[Any], str] = "{:,}".format) -> tuple[str, str, str]:
         return name, show(before[key]), show(after[key])
 
-    misses = [row("without a warmed bucket", "misses")] if "prompt_buckets" in report else []
+    at_risk = [row("without a warmed bucket", "misses")] if "prompt_buckets" in report else []
+    if report["config"].get("prefill_memory_budget"):
+        at_risk.append(row("over the memory budget", "over_budget"))
     return {
         "Waste": rows("waste", "{:.2%}".format),
         "Padding tokens by cause": rows("padding_tokens", "{:,}".format),
-        "Passes": [row("all", "passes"), row("without a graph", "without_graph"), *misses],
+        "Passes": [row("all", "passes"), row("without a graph", "without_graph"), *at_risk],
         "Shapes": [*rows("shapes", "{:,}".format), row("estimated warm-up", "warm_up_s", _duration)],
         "Worst padding of any load": rows("worst_padding", lambda worst: f"{worst['factor']:,.1f}x"),
     }

@@ -12,7 +12,9 @@ from slotwise.analysis.tuning.placement import Grid, Plane, place
 from slotwise.planner.buckets.settings import Bucket, ceil_div
 from slotwise.planner.buckets.warmed import usable_decode_buckets, usable_prompt_buckets
 from slotwise.planner.config import Config
+from slotwise.planner.padded_settings import padded_settings_of
 from slotwise.planner.stages.bypass import why_bypass
+from slotwise.planner.stages.cut.costs import is_over_budget
 from slotwise.views.shapes import Cell, ShapeHistogram
 
 # A padded query token runs through the whole model, and padded context only through attention.
@@ -105,7 +107,10 @@ class _Lattice:
         rows, query, blocks = self.shapes
         is_decode = bool(query.max() == 1)
         bypassed = self._where(lambda bucket: why_bypass(self._config, bucket, is_decode) is not None)
-        sizes = np.stack([rows * query + self._no_graph_cost * bypassed, blocks]).astype(float)
+        tokens, settings = rows * query + self._no_graph_cost * bypassed, padded_settings_of(self._config)
+        if settings.memory_budget and not is_decode:  # Such a pass may fail, so it costs as much as a whole step.
+            tokens += settings.max_num_batched_tokens * self._where(lambda bucket: is_over_budget(settings, *bucket))
+        sizes = np.stack([tokens, blocks]).astype(float)
         return Plane(weights, sizes, self._where(is_usable), self._where(ladder.__contains__))
 
     def buckets(self, plane: Plane) -> list[Bucket]:

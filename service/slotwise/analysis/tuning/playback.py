@@ -18,6 +18,7 @@ from slotwise.views.activity import Activity
 from slotwise.views.shapes import ShapeHistogram
 
 _MAX_CELLS = 2**17  # Enough that an hour's needs stay exact.
+_FEWEST_TO_SCORE = 50
 
 
 class Halves(NamedTuple):
@@ -55,6 +56,9 @@ def play(inputs: Inputs, overrides: dict[str, Any], activity: Activity | None = 
                             activity.add(outline)
                         on_step()
                 position.done = start + part.total
+    if inputs.histograms and halves.unseen.steps < _FEWEST_TO_SCORE:  # They would decide the verdict on all the rest.
+        halves.fitted.merge(halves.unseen)
+        return halves._replace(unseen=ShapeHistogram(inputs.config))
     return halves
 
 

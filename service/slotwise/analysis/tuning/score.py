@@ -9,6 +9,7 @@ from slotwise.planner.buckets.settings import Bucket
 from slotwise.planner.config import Config
 from slotwise.planner.padded_settings import padded_settings_of
 from slotwise.planner.stages.bypass import why_bypass
+from slotwise.planner.stages.cut.costs import is_over_budget
 from slotwise.planner.stages.graph import Dispatcher
 from slotwise.planner.tally import waste
 from slotwise.views.shapes import KINDS, ShapeHistogram
@@ -42,7 +43,7 @@ def lookup_of(config: Config) -> Callable[[str, Bucket], tuple[Bucket, bool]]:
 
 
 def _score_padded(config: Config, load: ShapeHistogram, no_graph_cost: int) -> dict[str, Any]:
-    look_up = lookup_of(config)
+    look_up, settings = lookup_of(config), padded_settings_of(config)
     prompt: Counter[str] = Counter()
     decode: Counter[str] = Counter()
     for kind in KINDS["padded"]:
@@ -58,6 +59,7 @@ def _score_padded(config: Config, load: ShapeHistogram, no_graph_cost: int) -> d
             totals["padding_blocks"] += cell.passes * blocks * (rows if totals is prompt else 1) - cell.real_blocks
             totals["misses"] += cell.passes * (not is_warmed)
             totals["bypassed"] += cell.passes * is_bypassed
+            totals["over_budget"] += cell.passes * (totals is prompt and is_over_budget(settings, *shape))
             totals["charge"] += cell.passes * no_graph_cost * (is_bypassed or not is_warmed)
     both = prompt + decode
     return {
@@ -76,6 +78,7 @@ def _score_padded(config: Config, load: ShapeHistogram, no_graph_cost: int) -> d
         },
         "without_graph": both["bypassed"],
         "misses": both["misses"],
+        "over_budget": both["over_budget"],
         "cost": sum(
             waste(each["tokens"], each["padding"] + each["charge"]) + waste(each["blocks"], each["padding_blocks"])
             for each in (prompt, decode)
@@ -102,5 +105,6 @@ def _score_flat(config: Config, load: ShapeHistogram, no_graph_cost: int) -> dic
         "padding_tokens": {"graph": padding},
         "without_graph": eager,
         "misses": 0,
+        "over_budget": 0,
         "cost": waste(tokens, padding + eager * no_graph_cost),
     }

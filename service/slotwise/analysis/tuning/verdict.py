@@ -18,8 +18,8 @@ def verdict_on(report: Mapping[str, Any]) -> dict[str, Any]:
     change = f"{'falls' if now < was else 'rises'} from {was:.2%} to {now:.2%}" if now != was else f"stays at {was:.2%}"
     verdict = f"Tuning {'helps' if helps else 'does not help'}: the cost {change}."
     if not helps:
-        fewer = before["num_shapes"] - after["num_shapes"]
-        verdict += f" The new list only saves warming {fewer:,} shapes." if fewer > 0 else " Keep the present shapes."
+        is_shorter = after["num_shapes"] < before["num_shapes"]
+        verdict += " The new shapes only shorten the warm-up." if is_shorter else " Keep the present shapes."
     return {"helps": helps, "verdict": verdict}
 
 
@@ -29,9 +29,10 @@ def notes_on(report: Mapping[str, Any], config: Config, regroups: bool) -> Itera
         yield "This fit has no unseen part: it is scored on the load that it was fitted to, which flatters it."
     for name in report["kept"]:
         yield f"Too little data to fit the {name.replace('_', ' ')} (under {MIN_PASSES} passes), so they are kept."
-    for name, was in before["waste"].items():
-        if after["waste"][name] > was + 0.001:
-            yield f"Waste in {name.replace('_', ' ')} rises."
+    if worse := [name for name, was in before["waste"].items() if after["waste"][name] > was + 0.001]:
+        yield f"Waste rises in {', '.join(worse).replace('_', ' ')}."
+    if after["over_budget"] > before["over_budget"]:
+        yield "More passes are over the memory budget than before, and may fail. Try a larger --budget."
     if regroups:
         part = "The curve assumes" if report["steps"]["unseen"] else "These figures assume"
         yield f"{part} that prompts share passes as they do now. Other buckets can group them otherwise."
