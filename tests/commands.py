@@ -32,3 +32,9 @@ def eventually(condition, timeout_s=30, interval_s=0.05):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(interval_s)
     return result
+
+
+def total(sidecar, name, *labels):
+    """The sum of a counter's series that have these label values."""
+    samples = sidecar.scrape().items()
+    return sum(value for (key, *its), value in samples if key == f"slotwise_{name}_total" and set(labels) <= set(its))

@@ -1,5 +1,6 @@
 """One real `vllm serve` for each step format. A start is expensive, so every test here shares these two."""
 
+import json
 import os
 import signal
 import socket
@@ -16,8 +17,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from slotwise.analysis.local_sidecar import LocalSidecar, local_sidecar
-from tests.commands import eventually
-from tests.paged.reference import MAX_TOKENS, MODEL
+from tests.commands import eventually, total
+from tests.paged.reference import MAX_TOKENS, MODEL, expected, prompt_ids
 
 # Taken now, since the benchmarks' peer later turns off plugins and downloads in this process.
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith(("SLOTWISE_", "VLLM_"))} | {
@@ -41,15 +42,6 @@ ENGINE_FLAGS = {
 }
 
 
-def observed_flags(folder):
-    """Further flags of the `observed` sidecar."""
-    return []
-
-
-def engine_variables(driven, observed):
-    return {"SLOTWISE_DRIVE": driven.target}
-
-
 @dataclass
 class Engine:
     v2: bool
@@ -57,7 +49,7 @@ class Engine:
     url: str
     log: Path
     driven: LocalSidecar  # It plans every step, and verifies it.
-    observed: LocalSidecar
+    observed: LocalSidecar  # It records to the folder `record`.
     http: httpx.Client
     _stack: ExitStack
 
@@ -80,9 +72,32 @@ class Engine:
         assert values, f"vLLM has no {name}"
         return sum(values)
 
-    def restart_driven(self):
-        """After a test has killed it. The new one has the same socket, and its totals start from 0."""
-        self.driven = self._stack.enter_context(local_sidecar("--verify", "--grpc", self.driven.target))
+    def survive_a_kill(self, name, logged):
+        """Kills the sidecar `name` in mid-generation and checks the tokens. Its successor's totals start from 0."""
+        # Were this process held up until the engine had finished, the kill would prove nothing: then it is done again.
+        eventually(lambda: self._was_killed_in_time(name, logged), timeout_s=300)
+
+    def _was_killed_in_time(self, name, logged):
+        max_tokens, generated, sidecar = 24, "vllm:generation_tokens_total", getattr(self, name)
+        body = {"prompt": prompt_ids()[:3], "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
+        outputs, num_logged = [[], [], []], self.log.read_text().count(logged)
+        at_kill, at_start = None, self.metric(generated)
+        with self.http.stream("POST", "/v1/completions", json=body | {"stream": True, "return_token_ids": True}) as sse:
+            for line in sse.iter_lines():
+                if line.startswith("data: {"):
+                    (choice,) = json.loads(line.removeprefix("data: "))["choices"]
+                    outputs[choice["index"]] += choice["token_ids"]
+                    if at_kill is None:
+                        sidecar.process.kill()
+                        sidecar.process.wait()
+                        at_kill = self.metric(generated)
+        sidecar = self._stack.enter_context(local_sidecar("--verify", "--grpc", sidecar.target))
+        setattr(self, name, sidecar)
+        # A client that drives looks for its sidecar only while steps come.
+        eventually(lambda: self.complete(prompt_ids()[:1], max_tokens=1) and total(sidecar, "steps"), 120, 0.5)
+        assert outputs == expected(max_tokens, 3)
+        assert self.log.read_text().count(logged) > num_logged
+        return at_kill - at_start < 2 * max_tokens
 
 
 @contextmanager
@@ -115,14 +130,14 @@ def engine(request, vllm_cache, tmp_path_factory):
     log = folder / "vllm.log"
     with ExitStack() as stack:
         driven = stack.enter_context(local_sidecar("--verify"))
-        observed = stack.enter_context(local_sidecar(*observed_flags(folder)))
+        observed = stack.enter_context(local_sidecar("--record", str(folder / "record")))
         # vLLM binds with SO_REUSEADDR, so the port can stay reserved here, bound but not listening.
         reserved = stack.enter_context(socket.socket())
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reserved.bind(("127.0.0.1", 0))
         host, port = reserved.getsockname()
         flags = [f"{flag}={value}" for flag, value in (ENGINE_FLAGS | {"--host": host, "--port": port}).items()]
-        variables = ENVIRONMENT | engine_variables(driven, observed)
+        variables = ENVIRONMENT | {"SLOTWISE_DRIVE": driven.target, "SLOTWISE_OBSERVE": observed.target}
         variables |= {"VLLM_USE_V2_MODEL_RUNNER": str(int(v2)), "VLLM_CACHE_ROOT": str(vllm_cache)}
         command = [Path(sys.executable).with_name("vllm"), "serve", MODEL, *flags]
         process = stack.enter_context(_serving(command, variables, log))

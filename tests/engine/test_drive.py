@@ -1,15 +1,10 @@
 """`vllm serve` on the paged worker, with the sidecar planning."""
 
-import json
 
-from tests.commands import eventually
+from tests.commands import eventually, total
 from tests.paged.reference import MAX_TOKENS, expected, prompt_ids
 
 FALLBACK = "planning in this process"
-
-
-def total(sidecar, name):
-    return sum(value for key, value in sidecar.scrape().items() if key[0] == f"slotwise_{name}_total")
 
 
 def test_concurrent_calls_get_the_tokens_of_transformers_from_verified_plans(engine):
@@ -80,29 +75,5 @@ def test_what_the_worker_lacks_is_refused_by_name_and_the_engine_lives(engine):
 
 
 def test_killing_the_sidecar_in_mid_generation_changes_no_token(engine):
-    max_tokens, generated = 16, "vllm:generation_tokens_total"
-    body = {"prompt": prompt_ids()[:3], "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
-
-    def was_killed_in_time():
-        outputs, fallbacks = [[], [], []], engine.log.read_text().count(FALLBACK)
-        at_kill, at_start = None, engine.metric(generated)
-        with engine.http.stream(
-            "POST", "/v1/completions", json=body | {"stream": True, "return_token_ids": True}
-        ) as sse:
-            for line in sse.iter_lines():
-                if line.startswith("data: {"):
-                    (choice,) = json.loads(line.removeprefix("data: "))["choices"]
-                    outputs[choice["index"]] += choice["token_ids"]
-                    if at_kill is None:
-                        engine.driven.process.kill()
-                        engine.driven.process.wait()
-                        at_kill = engine.metric(generated)
-        engine.restart_driven()
-        # The client looks for its sidecar only while steps come.
-        eventually(lambda: engine.complete(prompt_ids()[:1], max_tokens=1) and total(engine.driven, "steps"), 120, 0.5)
-        assert outputs == expected(max_tokens, 3)
-        assert engine.log.read_text().count(FALLBACK) > fallbacks
-        return at_kill - at_start < 2 * max_tokens
-
-    # Were this process held up until the engine had finished, the kill would prove nothing: then it is done again.
-    eventually(was_killed_in_time, timeout_s=300)
+    engine.survive_a_kill("driven", FALLBACK)
+    assert total(engine.driven, "fallback_steps") > 0

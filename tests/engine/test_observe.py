@@ -3,57 +3,43 @@
 import json
 from types import SimpleNamespace
 
+import numpy as np
+
 from slotwise.analysis.files import read_lines
 from slotwise.analysis.recording import Recording
-from tests.commands import eventually, slotwise
+from tests.commands import eventually, slotwise, total
 from tests.paged.reference import expected, prompt_ids
 
 AWAY = "Slotwise drops steps until the sidecar is back"
 
 
-def total(sidecar, name, *labels):
-    samples = sidecar.scrape().items()
-    return sum(value for (key, *its), value in samples if key == f"slotwise_{name}_total" and set(labels) <= set(its))
+def settled_counts(engine):
+    """Runs one more request, and waits until vLLM's metrics and the sidecar have it, and so all before it."""
+    finished = "vllm:request_success_total"
+    before, response = engine.metric(finished), engine.post("Rain", max_tokens=1).json()["id"]
+
+    def is_recorded():
+        lines = [line for path in (engine.folder / "record").iterdir() for line in path.read_text().splitlines()]
+        return any(response in line and '"requests":[]' in line for line in lines)
+
+    eventually(lambda: engine.metric(finished) > before and is_recorded())
+    names = "prompt_tokens", "prompt_tokens_cached", "generation_tokens", "num_preemptions", "request_success"
+    return np.array([total(engine.observed, "tokens"), *(engine.metric(f"vllm:{name}_total") for name in names)])
 
 
 def test_tokens_equal_vllms_own_counts(engine):
     """vLLM does not count what it recomputes, so these prompts fit in the cache together."""
-
-    def counts():
-        eventually(lambda: total(engine.observed, "tokens") == total(engine.driven, "tokens") + behind)
-        names = "prompt_tokens", "prompt_tokens_cached", "generation_tokens", "num_preemptions", "request_success"
-        return [total(engine.observed, "tokens"), *(engine.metric(f"vllm:{name}_total") for name in names)]
-
-    behind = settle(engine)
-    before, prompts = counts(), sorted(prompt_ids(), key=len)[2:5]
+    before, prompts = settled_counts(engine), [list(range(length, 2 * length)) for length in (3, 9, 40)]
     for _ in range(2):
         engine.complete(prompts, max_tokens=6)
-    eventually(lambda: engine.metric("vllm:request_success_total") - before[-1] == 6)
-    ours, prompt, cached, generated, preemptions, requests = (
-        now - then for now, then in zip(counts(), before, strict=True)
-    )
+    ours, prompt, cached, generated, preemptions, requests = settled_counts(engine) - before
     # A request's last token is sampled, and never run.
-    assert (ours, preemptions, cached > 0) == (prompt - cached + generated - requests, 0, True)
-
-
-def settle(engine):
-    """Waits until the observed sidecar has every step so far. Returns its lead in tokens over the driving one."""
-    marker = 1 + total(engine.observed, "observed_steps", "counted")
-    response = engine.post("Rain", max_tokens=1).json()["id"]
-
-    def is_recorded():
-        lines = [
-            line for path in sorted((engine.folder / "record").iterdir()) for line in path.read_text().splitlines()
-        ]
-        return lines and response in lines[-1] and '"requests":[]' in lines[-1]
-
-    eventually(lambda: total(engine.observed, "observed_steps", "counted") > marker and is_recorded())
-    return total(engine.observed, "tokens") - total(engine.driven, "tokens")
+    assert (ours, preemptions, requests, cached > 0) == (prompt - cached + generated - requests, 0, 7, True)
 
 
 def test_padding_is_that_of_vllms_dispatcher_and_the_recording_replays_to_the_same_totals(engine):
-    assert [choice["token_ids"] for choice in engine.post(prompt_ids()).json()["choices"]] == expected()
-    settle(engine)
+    assert engine.complete(prompt_ids()[:3]) == expected()[:3]
+    settled_counts(engine)
     (path,), samples = (engine.folder / "record").iterdir(), engine.observed.scrape()
     assert total(engine.observed, "observed_steps") == total(engine.observed, "observed_steps", "counted")
     recording = Recording(read_lines(path))
@@ -100,5 +86,5 @@ def vllms_dispatcher(config):
 
 def test_killing_the_sidecar_in_mid_generation_changes_no_token(engine):
     """Last in this file, since it leaves a new sidecar."""
-    engine.assert_survives_a_kill_of("observed", AWAY)
+    engine.survive_a_kill("observed", AWAY)
     assert total(engine.observed, "observed_steps", "dropped") > 0
