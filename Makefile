@@ -4,9 +4,10 @@ BIN := $(VENV)/bin
 # Stubs from this release load under every protobuf that the package allows. It pins protobuf, so it lives apart.
 STUBS_VENV := .venv-stubs
 VLLM_VENV ?= .venv-vllm
+OLDEST_VENV ?= .venv-oldest
 PROTOC := $(STUBS_VENV)/bin/python -m grpc_tools.protoc -I proto slotwise/v1/planner.proto
 
-.PHONY: demo install test test-vllm bench lint stubs check-stubs
+.PHONY: demo install test test-oldest test-vllm bench lint stubs check-stubs
 
 demo: install
 	$(BIN)/slotwise replay
@@ -17,8 +18,12 @@ test: install
 	$(BIN)/slotwise compile
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
-# vLLM pins another Numba, and two releases would keep replacing each other's cache.
+# Two releases of Numba would keep replacing each other's cache.
+test-oldest: export NUMBA_CACHE_DIR := $(abspath $(OLDEST_VENV))/kernels
 test-vllm bench: export NUMBA_CACHE_DIR := $(abspath $(VLLM_VENV))/kernels
+
+test-oldest: $(OLDEST_VENV)/.installed
+	$(MAKE) test VENV=$(OLDEST_VENV)
 
 test-vllm: $(VLLM_VENV)/.installed
 	$(VLLM_VENV)/bin/slotwise compile
@@ -52,6 +57,13 @@ $(VENV)/.installed: pyproject.toml
 
 $(VENV)/.lint-installed: $(VENV)/.installed
 	$(BIN)/pip install --quiet --editable '.[lint]'
+	touch $@
+
+# The package's own dependencies at their floors, and whatever test tools go with those.
+$(OLDEST_VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(OLDEST_VENV)
+	sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\(.*\)",/\1==\2/p' $< >$(OLDEST_VENV)/floors.txt
+	$(OLDEST_VENV)/bin/pip install --quiet --constraint $(OLDEST_VENV)/floors.txt --editable '.[test]'
 	touch $@
 
 $(STUBS_VENV)/.installed:
