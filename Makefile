@@ -16,13 +16,13 @@ install: $(VENV)/.installed
 
 test: install
 	$(BIN)/slotwise compile
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # Two releases of Numba would keep replacing each other's cache.
 test-oldest: export NUMBA_CACHE_DIR := $(abspath $(OLDEST_VENV))/kernels
 test-vllm bench: export NUMBA_CACHE_DIR := $(abspath $(VLLM_VENV))/kernels
 
-test-oldest: $(OLDEST_VENV)/.installed
+test-oldest: $(OLDEST_VENV)/.floors
 	$(MAKE) test VENV=$(OLDEST_VENV)
 
 test-vllm: $(VLLM_VENV)/.installed
@@ -60,11 +60,11 @@ $(VENV)/.lint-installed: $(VENV)/.installed
 	touch $@
 
 # The package's own dependencies at their floors, and whatever test tools go with those.
-$(OLDEST_VENV)/.installed: pyproject.toml
+$(OLDEST_VENV)/.floors: pyproject.toml
 	$(PYTHON) -m venv $(OLDEST_VENV)
 	sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\(.*\)",/\1==\2/p' $< >$(OLDEST_VENV)/floors.txt
 	$(OLDEST_VENV)/bin/pip install --quiet --constraint $(OLDEST_VENV)/floors.txt --editable '.[test]'
-	touch $@
+	touch $@ $(OLDEST_VENV)/.installed
 
 $(STUBS_VENV)/.installed:
 	$(PYTHON) -m venv $(STUBS_VENV)

@@ -1,6 +1,5 @@
 """`vllm serve` on the paged worker, with the sidecar planning."""
 
-
 from tests.commands import eventually, total
 from tests.paged.reference import MAX_TOKENS, expected, prompt_ids
 

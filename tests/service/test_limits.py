@@ -14,6 +14,7 @@ import pytest
 from slotwise.analysis.local_sidecar import local_sidecar
 from slotwise.client import Config, ConfigError, Step, StepError, UnavailableError, connect
 from slotwise.planner import limits
+from slotwise.server.bounded_json import MAX_LISTS, MAX_OBJECTS
 from slotwise.server.calls import OPENING_S
 from slotwise.v1 import planner_pb2 as pb
 from slotwise.v1.planner_pb2_grpc import PlannerServiceStub
@@ -126,8 +127,10 @@ def test_an_http_body_and_its_nesting(capped):
     body = json.dumps({"config": SMALL}).encode()
     assert post(capped, body.ljust(MAX_PLAIN_BYTES)) == (200, None)
     assert post(capped, body.ljust(MAX_PLAIN_BYTES + 1)) == (413, "body")
-    assert post(capped, b'{"config": {"num_blocks": 1}, "requests": [' + b"{}," * 5_000_000 + b"{}]}")[0] == 400
-    nested = [post(capped, b'{"config": {"num_blocks": %s}}' % (b"[" * n + b"]" * n)) for n in (190, 5_000_000)]
+    for part, limit in ((b"{},", MAX_OBJECTS - 2), (b"[],", MAX_LISTS - 1)):
+        bodies = (b'{"config": {"num_blocks": [%s0]}}' % (part * count) for count in (limit, limit + 1, 5_000_000))
+        assert [post(capped, each) for each in bodies] == [(400, "num_blocks"), (400, "body"), (400, "body")]
+    nested = [post(capped, b'{"config": {"num_blocks": %s}}' % (b"[" * n + b"]" * n)) for n in (190, 1_000_000)]
     assert nested == [(400, "num_blocks"), (400, "body")]
 
 

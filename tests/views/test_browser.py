@@ -41,6 +41,7 @@ def behind_prefix(url):
             except httpx.TransportError:
                 return self.send_error(502)
             self.send_response_only(answer.status_code)
+            answer.headers.pop("transfer-encoding", None)
             for header in answer.headers.items():
                 self.send_header(*header)
             self.end_headers()

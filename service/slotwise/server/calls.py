@@ -12,13 +12,14 @@ from google.protobuf.message import DecodeError
 from slotwise.planner.config import Config
 from slotwise.planner.errors import ConfigError, InputError, SlotwiseError, UnavailableError, WireError
 from slotwise.server.attachment import Attachment
+from slotwise.server.bounded_json import check_size, parse_bounded
 from slotwise.server.observation import Observation
 from slotwise.server.service import AnyWorker, Service
 from slotwise.server.shared_memory import make_offer
 from slotwise.server.statuses import grpc_status
 from slotwise.v1 import planner_pb2 as pb
-from slotwise.wire import MAX_PLAIN_BYTES, PROTOCOL_VERSION
-from slotwise.wire.plain import parse_json, request_to_dict, to_response
+from slotwise.wire import PROTOCOL_VERSION
+from slotwise.wire.plain import request_to_dict, to_response
 from slotwise.wire.refusals import Response, to_refusal
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["PlannerService"].full_name
@@ -45,7 +46,7 @@ class Calls:
 
     def _plan(self, request: bytes, context: grpc.ServicerContext) -> bytes:
         try:
-            _check_size(request, "PlanRequest")
+            check_size(request, "PlanRequest")
             with self._service.one_call_at_a_time:
                 body = request_to_dict(_parse_plan_request(request))
                 return to_response(self._service.plan_once(body)).SerializeToString()
@@ -88,9 +89,8 @@ class Calls:
         if opening.protocol_version != PROTOCOL_VERSION:
             problem = f"the worker speaks {opening.protocol_version}, and this sidecar {PROTOCOL_VERSION}"
             raise ConfigError(problem, "protocol_version")
-        _check_size(opening.config_json, "config_json")
         with self._service.one_call_at_a_time:
-            return opening, self._service.read_config(parse_json(opening.config_json, "config_json"))
+            return opening, self._service.read_config(parse_bounded(opening.config_json, "config_json"))
 
     def _drive(
         self,
@@ -135,11 +135,6 @@ def _answer(attachment: Attachment, request: pb.AttachRequest) -> pb.AttachRespo
     except WireError as error:
         return pb.AttachResponse(refusal=attachment.refuse(error))
     return answer if isinstance(answer, pb.AttachResponse) else pb.AttachResponse(plan=answer.tobytes())
-
-
-def _check_size(data: bytes | str, field: str) -> None:
-    if len(data) > MAX_PLAIN_BYTES:
-        raise WireError(f"is above the limit of {MAX_PLAIN_BYTES} bytes", field)
 
 
 def _parse_plan_request(data: bytes) -> pb.PlanRequest:

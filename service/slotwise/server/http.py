@@ -15,11 +15,11 @@ from starlette.requests import ClientDisconnect
 from slotwise.planner.errors import ConfigError, SlotwiseError, UnavailableError, WireError
 from slotwise.server.access import guard
 from slotwise.server.address import is_loopback, split_host_port
+from slotwise.server.bounded_json import parse_bounded
 from slotwise.server.openapi import plan_operation
 from slotwise.server.service import Service
 from slotwise.server.statuses import BodyTooLargeError, http_response
 from slotwise.wire import MAX_PLAIN_BYTES
-from slotwise.wire.plain import parse_json
 
 MAX_BODY_BYTES = MAX_PLAIN_BYTES
 BODY_S = 10
@@ -60,7 +60,7 @@ def make_app(service: Service, is_local: bool) -> FastAPI:
 
     def plan_body(body: bytes) -> Response:
         with service.one_call_at_a_time:
-            return JSONResponse(service.plan_once(parse_json(body, "body")).to_dict())
+            return JSONResponse(service.plan_once(parse_bounded(body, "body")).to_dict())
 
     @app.post("/v1/plan", openapi_extra=plan_operation())
     async def plan(request: Request) -> Response:

@@ -10,11 +10,11 @@ from slotwise.planner.errors import InputError, WireError, first_problem
 from slotwise.planner.pipeline import Pipeline
 from slotwise.planner.ran import Reality
 from slotwise.planner.state import RequestState
+from slotwise.server.bounded_json import parse_bounded
 from slotwise.server.workers import Sinks, Worker
 from slotwise.v1 import planner_pb2 as pb
-from slotwise.wire import MAX_OBSERVED_STEPS, MAX_PLAIN_BYTES
+from slotwise.wire import MAX_OBSERVED_STEPS
 from slotwise.wire.packed import split_steps, unpack_step
-from slotwise.wire.plain import parse_json
 
 logger = logging.getLogger(__name__)
 
@@ -56,9 +56,7 @@ class Observation(Worker):
         steps = [*islice(split_steps(message.steps, self.config), MAX_OBSERVED_STEPS + 1)]
         if len(steps) > MAX_OBSERVED_STEPS:
             raise WireError(f"are more than the limit of {MAX_OBSERVED_STEPS}", "steps")
-        if len(message.ran_json) > MAX_PLAIN_BYTES:
-            raise WireError(f"is above the limit of {MAX_PLAIN_BYTES} bytes", "ran_json")
-        ran = parse_json(message.ran_json or "[]", "ran_json")
+        ran = parse_bounded(message.ran_json or "[]", "ran_json")
         if not isinstance(ran, list) or len(ran) != len(steps):
             raise WireError(f"must be a list with an entry for each of the {len(steps)} steps", "ran_json")
         return [*zip(steps, ran, strict=True)]

@@ -36,7 +36,7 @@ def serve(options: Options) -> None:
         for process in service.side_processes:
             process.start()
             running.callback(process.stop, _DRAIN_S)
-        logger.info("loading kernels; the first start compiles them")
+        logger.info("loading kernels; any that are not cached take up to a minute to compile")
         load_kernels()
         sys.setswitchinterval(_SWITCH_INTERVAL_S)
         _on_stop_signal(signals.put)
