@@ -25,6 +25,7 @@ class _Request:
     id: str
     trace: TraceRequest
     num_tokens: int  # Prompt plus output so far.
+    length: int  # Once it has finished.
     num_computed: int = 0
     num_remembered: int = 0  # Tokens whose full blocks are in the prefix cache.
     num_rejected: int | None = None  # Set if it had drafts in the step before.
@@ -45,10 +46,14 @@ class Simulator:
         self._config = config
         self._hash_block_tokens = hash_block_tokens
         self._block_sizes = config.tokens_per_block
+        # Nearly every decode neither begins nor fills a block of any group, and so takes a short cut.
+        self._common_block = 1 if config.num_spec_tokens else math.gcd(*self._block_sizes)
         self._pool = BlockPool(config.num_blocks, config.null_block)
         for request in trace:
             self._require_room_for(request)
-        self._arriving = deque(_Request(f"r{index}", each, each.num_prompt_tokens) for index, each in enumerate(trace))
+        self._arriving = deque(
+            _Request(f"r{index}", each, each.num_prompt_tokens, _length(each)) for index, each in enumerate(trace)
+        )
         self.req_ids = [request.id for request in self._arriving]  # In the trace's order.
         self._stopped: set[str] = set()
         self._waiting: deque[_Request] = deque()
@@ -88,11 +93,22 @@ class Simulator:
         entries: list[dict[str, Any]] = []
         while self._budget and len(entries) < len(self._running):
             request = self._running[len(entries)]
-            missing = request.num_tokens - request.num_computed
+            num_tokens, num_computed = request.num_tokens, request.num_computed
+            missing = num_tokens - num_computed
+            if missing == 1 and num_tokens % self._common_block > 1:
+                self._budget -= 1
+                num_outputs = num_tokens - request.trace.num_prompt_tokens
+                entries.append(
+                    {
+                        "id": request.id,
+                        "num_computed_tokens": num_computed,
+                        "num_scheduled_tokens": 1,
+                        "num_output_tokens": num_outputs,
+                    }
+                )
+                continue
             decoding = missing == 1 and request.num_tokens > request.trace.num_prompt_tokens
-            drafts = (
-                min(self._config.num_spec_tokens, _length(request.trace) - request.num_tokens - 1) if decoding else 0
-            )
+            drafts = min(self._config.num_spec_tokens, request.length - request.num_tokens - 1) if decoding else 0
             scheduled = min(missing + drafts, self._budget)
             needed = self._blocks_needed(request.tables, request.num_computed + scheduled)
             if sum(needed) > self._pool.num_free:
@@ -153,8 +169,9 @@ class Simulator:
                 accepted += 1
             request.num_rejected = drafts - accepted if drafts and self._config.async_spec else None
             request.num_computed += entry["num_scheduled_tokens"] - (drafts - accepted)
-            request.num_tokens = max(request.num_tokens, request.num_computed + 1)
-            if request.num_tokens == _length(request.trace) or request.id in self._stopped:
+            if request.num_computed >= request.num_tokens:
+                request.num_tokens = request.num_computed + 1
+            if request.num_tokens == request.length or request.id in self._stopped:
                 finished.append(request)
         for request in finished:
             self._running.remove(request)
