@@ -25,6 +25,7 @@ REASONS: dict[Reason, str] = {
     "data_parallel": "Another data-parallel rank had no graph.",
     "context_above_max_capture_size": "With its context, the prefill is larger than the largest that is captured.",
     "attention_state": "The 310P has no graph for this attention state.",
+    "engine_choice": "The observed engine chose none, for a reason that Slotwise does not model.",
 }
 _PADDED_PARTS = ("prompt_tokens", "context_blocks", "decode_rows", "decode_blocks")
 

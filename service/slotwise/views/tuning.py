@@ -13,13 +13,19 @@ def tuning_section(report: Report) -> dict[str, Any]:
         for name in _curve_names(report)
     }
     tables = {"split": describe_split(report), "comparison": comparison(report), "curve_table": curve_table(report)}
-    return {**report, **tables, "curve_lines": lines}
+    return {**report, **tables, "curve_lines": lines, "how_to_apply": how_to_apply(report)}
 
 
 def describe_split(report: Report) -> str:
     fitted, unseen = report["steps"]["fitted"], report["steps"]["unseen"]
     scored = f"scored on {unseen:,} later ones" if unseen else "scored on the same"
     return f"Profile {report['config']['profile']}: fitted on {fitted:,} steps, and {scored}"
+
+
+def how_to_apply(report: Report) -> str:
+    """What stands before the line that applies the shapes."""
+    where = "run this before vLLM starts" if "prompt_buckets" in report else "add this to `vllm serve`"
+    return f"To use the new shapes{'' if report['helps'] else ' all the same'}, {where}:"
 
 
 def comparison(report: Report) -> dict[str, list[tuple[str, str, str]]]:
