@@ -10,9 +10,9 @@ from slotwise.planner.errors import ConfigError
 
 def buckets(
     config: ConfigFile = None,
-    num_blocks: Annotated[int | None, flag("num-blocks", "Blocks in the cache, unless --config has them.")] = None,
+    num_blocks: Annotated[int | None, flag("num-blocks", "Blocks in the KV cache. Needed here or in --config.")] = None,
     bucket_file: Annotated[Path | None, flag("bucket-file", "A vllm-gaudi bucket file.")] = None,
-    profile: Annotated[str | None, flag("profile", "gaudi (the default).")] = None,
+    profile: Annotated[str | None, flag("profile", "gaudi, the default, is the only profile with buckets.")] = None,
     gaudi_env: GaudiEnv = False,
     as_json: Annotated[bool, flag("json", "Print the shapes and gaps as JSON.")] = False,
 ) -> None:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from slotwise.cli.options import ConfigFile, flag, read_settings, reporting
+from slotwise.cli.options import ConfigFile, Profile, Target, flag, read_settings, reporting
 from slotwise.planner.errors import ConfigError, SlotwiseError
 
 # A sidecar may first have to compile its kernels.
@@ -18,11 +18,9 @@ def generate(
     prompts: Annotated[list[str], typer.Argument(metavar="PROMPT...", help="Texts to continue.")],
     model: Annotated[str, flag("model", "A causal model on the Hugging Face hub, or its folder.")],
     max_tokens: Annotated[int, flag("max-tokens", "The most tokens to add to a prompt.", min=1)] = 32,
-    profile: Annotated[
-        str | None, flag("profile", "cuda (the default), cuda-v2, gaudi, ascend or ascend-310p.")
-    ] = None,
+    profile: Profile = None,
     config: ConfigFile = None,
-    target: Annotated[str | None, flag("target", "A sidecar's address, or embedded. Default: start a sidecar.")] = None,
+    target: Target = None,
     device: Annotated[str, flag("device", "The torch device of the model and its cache.")] = "cpu",
     as_json: Annotated[bool, flag("json", "Print one JSON object for each prompt.")] = False,
 ) -> None:

@@ -16,7 +16,11 @@ def flag(name: str, description: str, **options: Any) -> Any:
 
 
 GaudiEnv = Annotated[bool, flag("gaudi-env", "Take settings from vllm-gaudi's VLLM_* bucket variables.")]
-ConfigFile = Annotated[Path | None, flag("config", "A JSON object of config fields, which override the defaults.")]
+Profile = Annotated[str | None, flag("profile", "cuda (the default), cuda-v2, gaudi, ascend or ascend-310p.")]
+Target = Annotated[
+    str | None, flag("target", "A sidecar's unix:///path or HOST:PORT, or embedded. Default: start a sidecar.")
+]
+ConfigFile = Annotated[Path | None, flag("config", "A JSON file of config fields, which override the defaults.")]
 
 
 @contextmanager

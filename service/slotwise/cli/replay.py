@@ -8,19 +8,18 @@ from typing import Annotated
 
 import typer
 
-from slotwise.cli.options import ConfigFile, GaudiEnv, flag, read_settings, reporting
+from slotwise.cli.options import ConfigFile, GaudiEnv, Profile, Target, flag, read_settings, reporting
 from slotwise.planner.errors import ConfigError
 
 
 def replay(
     file: Annotated[
-        Path | None, typer.Argument(help="A recording, an Azure CSV or a Mooncake trace. Default: a built-in workload.")
+        Path | None,
+        typer.Argument(help="One recording, or an Azure, BurstGPT or Mooncake trace. Default: a built-in workload."),
     ] = None,
-    profile: Annotated[
-        str | None, flag("profile", "cuda (the default), cuda-v2, gaudi, ascend or ascend-310p.")
-    ] = None,
+    profile: Profile = None,
     config: ConfigFile = None,
-    target: Annotated[str | None, flag("target", "A sidecar's address, or embedded. Default: start a sidecar.")] = None,
+    target: Target = None,
     limit: Annotated[int | None, flag("limit", "Replay only this many requests.", min=1)] = None,
     as_json: Annotated[bool, flag("json", "Print the report as JSON.")] = False,
     gaudi_env: GaudiEnv = False,
@@ -45,8 +44,9 @@ def replay(
         try:
             workload = load_workload(file, settings | ({"profile": profile} if profile else {}), limit)
         except ConfigError as error:
-            source = "--profile" if profile and error.field == "profile" else str(config) if config else None
-            raise ConfigError(str(error), source) from None
+            if profile and error.field == "profile":
+                raise ConfigError(error.problem, "--profile") from None
+            raise ConfigError(str(error), str(config) if config else None) from None
         with showing_progress(workload) as on_step:
             report, activity = run_replay(workload, target, on_step)
     if as_json:
