@@ -1,4 +1,4 @@
-"""The docs' examples run as they stand, apart from their addresses."""
+"""The docs' examples run as they stand, apart from their addresses, and their links lead somewhere."""
 
 import json
 import re
@@ -11,6 +11,8 @@ from slotwise.analysis.local_sidecar import local_sidecar
 from slotwise.client import Config, KVGroup
 from slotwise.planner.buckets.settings import Axis, Bucketing
 from tests.commands import ROOT, needs, needs_torch
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "tests/vectors/README.md"]
 
 
 @pytest.fixture(scope="module")
@@ -68,3 +70,37 @@ def test_every_setting_and_metric_is_documented(running):
     ours = (name for name, *_ in running.scrape() if name.startswith("slotwise_"))
     names = {re.sub(r"^slotwise_|_(bucket|count|sum)$", "", name) for name in ours}
     assert [name for name in names if f"`{name}`" not in metrics] == []
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+
+
+def anchors(page):
+    """As GitHub makes them from headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_relative_links_lead_to_a_file_and_a_heading():
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!\w+:)([^)]+)\)", prose(page))]
+    dead = []
+    for page, link in links:
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            dead.append(f"{page.name}: {link}")
+    assert links
+    assert dead == []
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_code_map_names_files_that_exist():
+    names = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/code.md").read_text())
+    sources = [str(path) for path in ROOT.glob("*/slotwise/**/*.py")]
+    assert names
+    assert [name for name in names if not any(source.endswith(f"/{name}") for source in sources)] == []
