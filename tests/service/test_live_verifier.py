@@ -54,6 +54,18 @@ def test_a_wrong_plan_is_counted_and_logged(verifier, capfd):
     assert "slot_mapping[1]" in eventually(lambda: capfd.readouterr().err)
 
 
+def test_a_worker_that_cannot_be_followed_costs_no_other_its_steps(verifier, capfd):
+    verifier.start()
+    verifier.send(2, "start", 0, "no config", None)
+    verifier.send(2, "step", 0, b"", b"")
+    for number, _ in offer_each(verifier, "hybrid"):
+        if number == 3:
+            break
+    eventually(lambda: verifier.backlog == 0)
+    assert results(verifier) == {"passed": 3, "failed": 0, "skipped": 1}
+    assert "worker 2: the verifier cannot follow it" in capfd.readouterr().err
+
+
 def test_a_verifier_that_falls_behind_skips_steps_and_catches_up(verifier):
     for number, _ in offer_each(verifier, "preempt"):
         if number == MAX_BACKLOG + 20:

@@ -3,6 +3,7 @@
 import json
 import os
 import resource
+import shutil
 import signal
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from slotwise.analysis.replay import require_agreement
 from slotwise.client import Step, Verifier, connect
 from slotwise.planner.outline import outline_of
 from slotwise.planner.tally import Tally
+from slotwise.server.record_folder import RecordFolder
 from slotwise.vllm.observe.observer import Observer
 from tests.cases import batch, config, known, new
 from tests.commands import eventually, slotwise
@@ -102,6 +104,13 @@ def children_of(sidecar):
     return [int(pid) for task in tasks for pid in task.read_text().split()]
 
 
+def recorder_of(sidecar):
+    def has_started(pid):
+        return "spawn_main" in Path(f"/proc/{pid}/cmdline").read_text()
+
+    return eventually(lambda: next(filter(has_started, children_of(sidecar)), None))
+
+
 def is_running(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
@@ -133,14 +142,50 @@ def test_a_recorder_that_hangs_holds_up_no_step_and_no_exit(tmp_path):
         local_sidecar("--record", str(tmp_path)) as sidecar,
         connect(sidecar.target, config(), fallback=False) as planner,
     ):
-        children = [pid for pid in children_of(sidecar) if "spawn_main" in Path(f"/proc/{pid}/cmdline").read_text()]
-        os.kill(children[0], signal.SIGSTOP)
+        os.kill(recorder := recorder_of(sidecar), signal.SIGSTOP)
         batch(planner, new("a", 1, 0, 1, [1]))
         for _ in range(9000):
             planner.plan(Step(["a"], [1], [1]))
         assert sidecar.scrape()[DROPPED] > 0
         sidecar.process.terminate()
-        assert (sidecar.process.wait(60), is_running(children[0])) == (0, False)
+        assert (sidecar.process.wait(60), is_running(recorder)) == (0, False)
+
+
+def test_a_recorder_that_dies_is_replaced_and_a_signal_to_it_alone_is_not_heeded(tmp_path):
+    with local_sidecar("--record", str(tmp_path)) as sidecar, connect(sidecar.target, config()) as planner:
+        os.kill(first := recorder_of(sidecar), signal.SIGTERM)
+        batch(planner, new("a", 1, 0, 1, [1]))
+        eventually(lambda: sidecar.scrape()[WRITTEN] == 1)
+        assert recorder_of(sidecar) == first
+        os.kill(first, signal.SIGSTOP)
+        batch(planner, known("a", 1, 1))
+        sidecar.scrape()
+        os.kill(first, signal.SIGKILL)
+        eventually(lambda: sidecar.scrape()[DROPPED] == 1)
+        batch(planner, known("a", 2, 1))  # The new process gets the state that this step leaves.
+        batch(planner, known("a", 3, 1))
+        assert eventually(lambda: (now := sidecar.scrape())[WRITTEN] == 2 and now)[DROPPED] == 2
+        sidecar.process.terminate()
+        assert (sidecar.process.wait(60), sidecar.log.read_text().count("the recorder has died")) == (0, 1)
+    slots = [[plan.batches[0].slot_mapping.item() for plan, _ in replayed(path)] for path in sorted(tmp_path.iterdir())]
+    assert slots == [[4], [7]]
+
+
+def test_a_users_copy_of_a_recording_is_kept_and_a_later_recorder_keeps_the_bound(tmp_path):
+    first, second = RecordFolder(tmp_path, 100), RecordFolder(tmp_path, 100)
+    first.close(old := first.create(1, bytes(60)))
+    copy = shutil.copy(old, old.with_stem(old.stem + "-incident"))
+    second.close(newer := second.create(1, bytes(60)))
+    assert set(tmp_path.iterdir()) == {copy, newer}
+
+
+def test_recording_goes_on_after_the_folder_is_cleared_away(tmp_path):
+    folder = RecordFolder(tmp_path / "gone", 1000)
+    path = folder.create(1, b"a")
+    shutil.rmtree(tmp_path / "gone")
+    assert not folder.append(path, b"b")
+    folder.close(path := folder.create(1, b"c"))
+    assert path.read_bytes() == b"c"
 
 
 def test_a_folder_that_cannot_be_written_is_refused_at_the_start(tmp_path):

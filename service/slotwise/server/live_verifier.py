@@ -24,7 +24,7 @@ class LiveVerifier(SideProcess):
     """A step's outcome is its packed plan."""
 
     def __init__(self, log_format: LogFormat = "text") -> None:
-        super().__init__(_Follower, MAX_BACKLOG, log_format)
+        super().__init__("verifier", _Follower, MAX_BACKLOG, log_format)
 
     def collect(self) -> Iterator[Metric]:
         totals = dict(zip(("passed", "failed", "skipped"), self.results, strict=True))

@@ -2,12 +2,14 @@
 
 import errno
 import io
+import os
+import re
 from contextlib import suppress
 from datetime import datetime, timezone
 from pathlib import Path
 
 # Only these are ever deleted.
-_PATTERN = "slotwise-????????T??????.??????Z-worker*.jsonl"
+_NAME = re.compile(r"slotwise-\d{8}T\d{6}\.\d{6}Z-worker\d+\.jsonl")
 _FILES_IN_THE_BOUND = 16
 _MAX_FILE_BYTES = 2**26
 
@@ -17,8 +19,8 @@ class RecordFolder:
         self._path = path
         self._max_bytes = max_bytes
         self._file_bytes = min(max_bytes // _FILES_IN_THE_BOUND, _MAX_FILE_BYTES)
-        self._sizes = {each: each.stat().st_size for each in sorted(path.glob(_PATTERN))}  # Oldest first.
-        self._total = sum(self._sizes.values())
+        self._sizes: dict[Path, int] = {}  # Oldest first.
+        self._total = 0
         self._open: dict[Path, io.FileIO] = {}
 
     def create(self, worker_id: int, data: bytes) -> Path:
@@ -27,6 +29,9 @@ class RecordFolder:
         path = self._path / f"slotwise-{now:%Y%m%dT%H%M%S.%f}Z-worker{worker_id}.jsonl"
         if len(data) > self._max_bytes:
             raise OSError(errno.EFBIG, "one step with its header is larger than --record-bytes")
+        self._path.mkdir(parents=True, exist_ok=True)  # It may have been cleared away.
+        if not self._sizes:
+            self._take_stock()
         self._make_room(len(data))
         self._open[path], self._sizes[path] = io.FileIO(path, "x"), 0
         self._write(path, data)
@@ -34,7 +39,8 @@ class RecordFolder:
 
     def append(self, path: Path, data: bytes) -> bool:
         """False if the file is full or gone, so that the caller must start another."""
-        if path in self._open and self._sizes[path] + len(data) <= self._file_bytes:
+        file = self._open.get(path)
+        if file and self._sizes[path] + len(data) <= self._file_bytes and os.fstat(file.fileno()).st_nlink:
             self._make_room(len(data))
             if path in self._open:
                 self._write(path, data)
@@ -46,6 +52,12 @@ class RecordFolder:
         if file := self._open.pop(path, None):
             with suppress(OSError):
                 file.close()
+
+    def _take_stock(self) -> None:
+        """Of what earlier runs wrote, and any recorder that has died in this one."""
+        paths = sorted(each for each in self._path.iterdir() if _NAME.fullmatch(each.name) and each.is_file())
+        self._sizes = {each: each.stat().st_size for each in paths}
+        self._total = sum(self._sizes.values())
 
     def _write(self, path: Path, data: bytes) -> None:
         """Unbuffered, so that a kill loses no step that was counted as written."""

@@ -37,10 +37,9 @@ class Recorder(SideProcess):
         try:
             path.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=path).close()
-            folder = RecordFolder(path, max_bytes)
         except OSError as error:
             raise ConfigError(f"cannot write to {path}: {error.strerror}", "--record") from None
-        super().__init__(partial(_Follower, folder), MAX_BACKLOG, log_format)
+        super().__init__("recorder", partial(_Follower, RecordFolder(path, max_bytes)), MAX_BACKLOG, log_format)
 
     def collect(self) -> Iterator[Metric]:
         written, failed, skipped = self.results

@@ -6,7 +6,7 @@ import queue
 import signal
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from slotwise.server.http import HttpServer
 from slotwise.server.kernels import load_kernels
@@ -18,6 +18,7 @@ from slotwise.server.service import Service
 logger = logging.getLogger(__name__)
 
 _DRAIN_S = 5
+_WATCH_INTERVAL_S = 1
 # How long a worker's thread may wait for the GIL while a scrape or a page is made. Python's default is 5 ms.
 _SWITCH_INTERVAL_S = 0.0005
 
@@ -45,8 +46,17 @@ def serve(options: Options) -> None:
         service.ready = True
         # Scripts read this line for the ports that were picked.
         print(f"slotwise ready grpc={rpc.address} http=http://{http.address}", flush=True)
-        logger.info("draining after %s", signal.Signals(signals.get()).name)
+        logger.info("draining after %s", _watch(service, signals).name)
         service.ready = False
+
+
+def _watch(service: Service, signals: queue.SimpleQueue[int]) -> signal.Signals:
+    """Keep the side processes alive until a signal comes."""
+    while True:
+        with suppress(queue.Empty):
+            return signal.Signals(signals.get(timeout=_WATCH_INTERVAL_S))
+        for process in service.side_processes:
+            process.revive()
 
 
 def _on_stop_signal(handle: Callable[[int], None]) -> None:

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import logging
 import multiprocessing
 import os
+import queue
 import signal
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing import resource_tracker
+from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any, Protocol
 
 from slotwise.planner.config import Config
@@ -17,8 +22,13 @@ from slotwise.server.logs import LogFormat, configure_logging
 if TYPE_CHECKING:
     from slotwise.planner.state import RequestState
 
+logger = logging.getLogger(__name__)
+
 MAX_BACKLOG_BYTES = 2**26
-_PASSED, _FAILED, _BYTES = range(3)
+_PASSED, _FAILED, _SKIPPED, _BYTES = range(4)
+# Starting one takes a second of CPU, so a process that keeps dying is not replaced at once.
+_REVIVAL_INTERVAL_S = 30
+_SPAWN = multiprocessing.get_context("spawn")  # gRPC's threads do not survive a fork.
 
 
 class Follower(Protocol):
@@ -35,23 +45,48 @@ MakeFollower = Callable[[int, Config, Snapshot | None], Follower]
 
 
 class SideProcess:
-    def __init__(self, make_follower: MakeFollower, max_backlog: int, log_format: LogFormat) -> None:
-        context = multiprocessing.get_context("spawn")  # gRPC's threads do not survive a fork.
+    def __init__(self, name: str, make_follower: MakeFollower, max_backlog: int, log_format: LogFormat) -> None:
+        self._name = name
         self._max_backlog = max_backlog
-        self._inbox: Any = context.Queue()
-        self._inbox.cancel_join_thread()
-        self._done: Any = context.RawArray("q", 3)  # Only the side process writes these.
+        self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._done: Any = _SPAWN.RawArray("q", 4)  # Only the side process writes these.
         self._lock = threading.Lock()
         self._num_sent = self._bytes_sent = self._num_skipped = 0
-        arguments = make_follower, self._inbox, self._done, log_format
-        self._process = context.Process(target=_follow, args=arguments, daemon=True)
+        self._arguments = name, make_follower, self._done, log_format
+        self._revive_at = 0.0
+        self.generation = 0  # A new process knows no worker.
 
     def start(self) -> None:
-        # The child inherits these, so a signal to the whole group reaches only the sidecar, which then drains it.
-        handlers = {each: signal.signal(each, signal.SIG_IGN) for each in (signal.SIGINT, signal.SIGTERM)}
-        self._process.start()
-        for each, handler in handlers.items():
-            signal.signal(each, handler)
+        inbox, pipe = _SPAWN.Pipe(duplex=False)
+        threading.Thread(target=_pass_on, args=(self._outbox, pipe), daemon=True).start()
+        process = _SPAWN.Process(target=_follow, args=(inbox, *self._arguments), daemon=True)
+        resource_tracker.ensure_running()  # Starting it would unblock the signals.
+        # The child inherits this, so a signal to the whole group reaches only the sidecar, which then drains it.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
+        try:
+            process.start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            inbox.close()
+        self._process = process
+
+    def revive(self) -> None:
+        """Replace a process that has died. The steps that waited for it count as skipped."""
+        if self._process.is_alive() or time.monotonic() < self._revive_at:
+            return
+        self._revive_at = time.monotonic() + _REVIVAL_INTERVAL_S
+        logger.error("the %s has died with status %s; starting another", self._name, self._process.exitcode)
+        with self._lock:
+            self.generation += 1
+            self._outbox.put(None)
+            self._outbox, num_lost = queue.SimpleQueue(), self.backlog
+            self._num_sent -= num_lost
+            self._num_skipped += num_lost
+            self._bytes_sent = self._done[_BYTES]
+        try:
+            self.start()
+        except (OSError, RuntimeError) as error:
+            logger.error("the %s cannot be started: %s", self._name, error)
 
     def stop(self, drain_s: float = 0) -> None:
         deadline = time.monotonic() + drain_s
@@ -59,10 +94,11 @@ class SideProcess:
             time.sleep(0.01)
         self._process.kill()
         self._process.join()
+        self._outbox.put(None)
 
     @property
     def backlog(self) -> int:
-        return int(self._num_sent - self._done[_PASSED] - self._done[_FAILED])
+        return int(self._num_sent - self._done[_PASSED] - self._done[_FAILED] - self._done[_SKIPPED])
 
     @property
     def load(self) -> float:
@@ -72,13 +108,13 @@ class SideProcess:
     @property
     def results(self) -> tuple[int, int, int]:
         """Steps passed, failed and skipped."""
-        return self._done[_PASSED], self._done[_FAILED], self._num_skipped
+        return self._done[_PASSED], self._done[_FAILED], self._done[_SKIPPED] + self._num_skipped
 
     def send(self, worker_id: int, kind: str, num_bytes: int, *payload: object) -> None:
         with self._lock:
             self._num_sent += kind == "step"
             self._bytes_sent += num_bytes
-        self._inbox.put((worker_id, kind, num_bytes, payload))
+            self._outbox.put((worker_id, kind, num_bytes, payload))
 
     def skip(self) -> None:
         with self._lock:
@@ -97,7 +133,7 @@ class Feed:
 
     def offer(self, step: bytes, outcome: bytes, state: RequestState) -> None:
         """`state` is as this step left it."""
-        if self._in_step and self._process.load < 1:
+        if self._in_step_with == self._process.generation and self._process.load < 1:
             self._process.send(self._worker_id, "step", len(step) + len(outcome), step, outcome)
         else:
             self._process.skip()
@@ -105,8 +141,8 @@ class Feed:
 
     def restart(self, state: RequestState | None) -> None:
         """After a gap the follower needs the whole state. That is costly, so wait until it has room to spare."""
-        self._in_step = self._process.load < 0.5
-        if self._in_step:
+        self._in_step_with = self._process.generation if self._process.load < 0.5 else None
+        if self._in_step_with is not None:
             snapshot, self._has_started = state and state.snapshot(), True
             num_bytes = 2**14 + (snapshot.block_ids.nbytes if snapshot else 0)
             self._process.send(self._worker_id, "start", num_bytes, self._config, snapshot)
@@ -127,17 +163,32 @@ def exit_with_parent() -> None:
     threading.Thread(target=wait, daemon=True).start()
 
 
-def _follow(make_follower: MakeFollower, inbox: Any, done: Any, log_format: LogFormat) -> None:
+def _pass_on(outbox: queue.SimpleQueue[object], pipe: Connection) -> None:
+    """A full pipe holds up only this thread."""
+    with pipe, suppress(OSError):
+        for message in iter(outbox.get, None):
+            pipe.send(message)
+
+
+def _follow(inbox: Connection, name: str, make_follower: MakeFollower, done: Any, log_format: LogFormat) -> None:
     exit_with_parent()
     configure_logging(log_format)
     followers: dict[int, Follower] = {}
     while True:
-        worker_id, kind, num_bytes, payload = inbox.get()
+        try:
+            worker_id, kind, num_bytes, payload = inbox.recv()
+        except (EOFError, OSError):  # The sidecar has gone.
+            return
         done[_BYTES] += num_bytes
-        if kind == "step":
-            done[_PASSED if followers[worker_id].take(*payload) else _FAILED] += 1
-            continue
-        if ended := followers.pop(worker_id, None):
-            ended.close()
-        if kind == "start":
-            followers[worker_id] = make_follower(worker_id, *payload)
+        follower, result = followers.pop(worker_id, None), _SKIPPED
+        try:
+            if follower and kind == "step":
+                result = _PASSED if follower.take(*payload) else _FAILED
+                followers[worker_id] = follower
+            elif kind == "start":
+                followers[worker_id] = make_follower(worker_id, *payload)
+        except Exception:  # One worker's steps must not cost the others theirs.
+            logger.exception("worker %d: the %s cannot follow it, and skips its steps", worker_id, name)
+        if follower and followers.get(worker_id) is not follower:
+            follower.close()
+        done[result] += kind == "step"
