@@ -1,8 +1,10 @@
 """Whatever becomes of the sidecar, the worker gets the same plans."""
 
+import errno
 import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -14,8 +16,10 @@ from slotwise.client import ConfigError, connect
 from slotwise.client import sidecar as client_side
 from slotwise.v1 import planner_pb2 as pb
 from slotwise.v1 import planner_pb2_grpc
+from slotwise.wire.shared_memory import Link
 from tests.cases import batch, config, known, new, step
 from tests.commands import ROOT, eventually
+from tests.faults.freezing import freeze
 from tests.faults.run import FAULTS, SETTINGS, run
 
 
@@ -44,7 +48,7 @@ def test_steps_planned_alone_are_counted_once_and_each_change_is_logged_once(tmp
         eventually(attached_after_a_step)
         samples = late.scrape()
         assert samples["slotwise_fallback_steps_total",] + samples["slotwise_steps_total", "prefill_only"] == num_steps
-        late.process.send_signal(signal.SIGSTOP)
+        freeze(late.process)
         assert planner.submit(step(known("a", 1, 1))).result().batches[0].slot_mapping.tolist() == [[5]]
         num_steps += 1
         for _ in range(10):
@@ -87,10 +91,42 @@ def test_a_sidecar_of_another_protocol_is_not_used(caplog, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", pb.RefusalKind.values())
-def test_a_good_step_that_a_sidecar_refuses_is_planned_all_the_same(kind):
+def test_a_good_step_that_a_sidecar_refuses_is_planned_all_the_same(kind, caplog):
     with other_release(0, pb.AttachResponse(refusal={"kind": kind})) as target, connect(target, config()) as planner:
         assert planner.attached
         assert batch(planner, new("a", 1, 0, 1, [1]))["slot_mapping"] == [[4]]
+        assert (planner.attached, planner._sidecar._alone_since) == (False, 0)
+    assert caplog.text.count("planning in this process") == 1
+
+
+def test_a_worker_that_is_out_of_threads_plans_alone(sidecar, monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    with connect(sidecar.target, config(), transport="grpc") as planner, monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        assert planner.submit(step(new("a", 1, 0, 1, [1]))).result().batches[0].slot_mapping.tolist() == [[4]]
+
+
+def test_a_kernel_that_gives_no_pages_back_costs_no_step(sidecar, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(Link, "release_request", refuse)
+    with connect(sidecar.target, config(), transport="shm") as planner:
+        assert (batch(planner, new("a", 1, 0, 1, [1]))["slot_mapping"], planner.transport) == ([[4]], "shm")
+
+
+@pytest.mark.parametrize("request_bytes", [0, 2**31])
+def test_an_offer_that_does_not_fit_its_memory_is_not_taken(sidecar, monkeypatch, request_bytes):
+    class Garbling(client_side.SharedMemory):
+        def __init__(self, target, path, stream, *terms):
+            stream.offer.request_bytes = request_bytes
+            super().__init__(target, path, stream, *terms)
+
+    monkeypatch.setattr(client_side, "SharedMemory", Garbling)
+    with connect(sidecar.target, config()) as planner:
+        assert (batch(planner, new("a", 1, 0, 1, [1]))["slot_mapping"], planner.transport) == ([[4]], "grpc")
 
 
 def test_a_sidecar_that_attaches_but_never_plans_is_tried_less_and_less_often(monkeypatch):

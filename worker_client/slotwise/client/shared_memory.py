@@ -1,5 +1,6 @@
 """Steps through shared memory. The gRPC stream that it was offered on only keeps the attachment open."""
 
+import logging
 import os
 import socket
 import weakref
@@ -11,9 +12,11 @@ from slotwise.client.stream import Stream
 from slotwise.planner.arrays import UINT8, UInt8s
 from slotwise.planner.errors import UnavailableError, WireError
 from slotwise.v1 import planner_pb2 as pb
-from slotwise.wire.mailbox import PLAN, SNAPSHOT, STEP
+from slotwise.wire.mailbox import HEADER_WORDS, PLAN, SNAPSHOT, STEP
 from slotwise.wire.refusals import unless_refused
 from slotwise.wire.shared_memory import Link, beside
+
+logger = logging.getLogger(__name__)
 
 # Longer than most plans take. The worker has nothing else to do.
 _SPIN_NS = 500_000
@@ -40,6 +43,9 @@ class SharedMemory:
             if not memfds:
                 raise OSError("the sidecar sent no memory")
             try:
+                # The kernels that use the mailboxes check no bounds.
+                if min(offer.request_bytes, os.fstat(memfds[0]).st_size - offer.request_bytes) < 8 * HEADER_WORDS:
+                    raise OSError("the sidecar's offer does not fit its memory")
                 self._link = Link(doorbell, memfds[0], offer.request_bytes, is_worker=True)
             finally:
                 os.close(memfds[0])
@@ -63,7 +69,10 @@ class SharedMemory:
         except OSError as error:
             cause = str(error)  # Raising here would keep its traceback, and so the gRPC call, alive.
         else:
-            self._link.release_request(self._num_sent)
+            try:
+                self._link.release_request(self._num_sent)
+            except OSError as error:  # Some sandboxes cannot give pages back.
+                logger.debug("a large message's memory is kept: %s", error)
             return data if kind == PLAN else _no_plan(data)
         raise UnavailableError(f"sidecar at {self._target}: {cause}")
 

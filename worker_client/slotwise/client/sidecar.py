@@ -86,15 +86,20 @@ class Sidecar:
         try:
             data = stream.receive()
             plan = self._mirror.follow(delta, self._resync(stream, step) if data is None else data)
-        except StepError:
+        except StepError as error:
             self._in_flight = None
-            if self._fallback:
-                return None  # The planner here has the last word. If it takes the step, the next one resyncs.
-            raise
+            if not self._fallback:
+                raise
+            refusal = str(error)
         except (UnavailableError, InputError) as error:
             self._lose(error)
             return None
-        self._in_flight = self._alone_since = None
+        else:
+            self._in_flight = self._alone_since = None
+            return plan
+        # The planner here has the last word. A sidecar that it overrules would need the whole state each time.
+        plan = self._mirror.plan(delta)
+        self._lose(UnavailableError(f"sidecar at {self._endpoint.target} refuses a sound step: {refusal}"), 1)
         return plan
 
     def close(self) -> None:
@@ -137,13 +142,14 @@ class Sidecar:
             return open_stream()
         return stream
 
-    def _lose(self, error: Exception) -> None:
+    def _lose(self, error: Exception, num_planned_alone: int = 0) -> None:
         self._drop()
         if not self._fallback:
             raise error
         logger.warning("planning in this process until the sidecar is back: %s", error)
         if self._alone_since is None:
-            self._alone_since, self._retry_interval_s = self._mirror.pipeline.state.num_steps, _RETRY_INTERVAL_S
+            self._alone_since = self._mirror.pipeline.state.num_steps - num_planned_alone
+            self._retry_interval_s = _RETRY_INTERVAL_S
         else:
             self._retry_interval_s = min(2 * self._retry_interval_s, _MAX_RETRY_INTERVAL_S)
         self._retry_at = time.monotonic() + self._retry_interval_s

@@ -75,8 +75,12 @@ class _Prefetcher:
 
     def start_on_next(self) -> None:
         if self._thread is None:
-            self._thread = threading.Thread(target=self._run, name="slotwise-prefetch", daemon=True)
-            self._thread.start()
+            thread = threading.Thread(target=self._run, name="slotwise-prefetch", daemon=True)
+            try:
+                thread.start()
+            except RuntimeError as error:  # The process is out of threads, or on its way out.
+                raise UnavailableError(f"sidecar at {self._call.target}: {error}") from None
+            self._thread = thread
         self._wanted.put(True)
         if self._call.closed.is_set():  # The thread may have gone.
             self.answers.put(UnavailableError(f"sidecar at {self._call.target}: the stream has ended"))
