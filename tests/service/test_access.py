@@ -2,6 +2,8 @@
 
 import json
 import stat
+import subprocess
+import sys
 from pathlib import Path
 
 import grpc
@@ -82,13 +84,31 @@ def plans(sidecar, **arguments):
         return False
 
 
-def test_tls(pems):
-    with local_sidecar(*tls_flags(pems)) as sidecar:
+def test_tls_and_that_failed_handshakes_leave_the_log_json(pems):
+    with local_sidecar(*tls_flags(pems), "--log-format", "json") as sidecar:
         assert not plans(sidecar, timeout_s=0.5)
         assert not plans(
             sidecar, timeout_s=0.5, credentials=grpc.ssl_channel_credentials((pems / "stranger.crt").read_bytes())
         )
         assert plans(sidecar, credentials=grpc.ssl_channel_credentials((pems / "ca").read_bytes()))
+        assert all(json.loads(line)["message"] for line in sidecar.log.read_text().splitlines())
+
+
+def test_a_failure_to_start_is_logged_as_json(tmp_path):
+    result = slotwise("serve", "--grpc", f"unix://{tmp_path}/no/s", "--http", "127.0.0.1:0", "--log-format", "json")
+    assert (result.returncode, json.loads(result.stderr)["message"][:16]) == (1, "cannot listen on")
+
+
+def test_uncaught_exceptions_are_logged_as_json():
+    code = """
+import threading
+from slotwise.server.logs import configure_logging
+configure_logging("json")
+thread = threading.Thread(target=lambda: 1 / 0)
+thread.start(), thread.join(), 1 / 0
+"""
+    lines = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60).stderr.splitlines()
+    assert ["ZeroDivisionError" in json.loads(line)["exc_info"] for line in lines] == [True, True]
 
 
 def test_client_certificates_by_variables(pems, monkeypatch):

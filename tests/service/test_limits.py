@@ -160,6 +160,10 @@ def test_grpc_messages(capped):
 
         text = json.dumps(SMALL)
         assert attach(text.ljust(MAX_PLAIN_BYTES + 1))[0].refusal.field == "config_json"
+        assert (
+            attach(json.dumps(SMALL | {"model": "é" * (MAX_PLAIN_BYTES // 2)}, ensure_ascii=False))[0].refusal.field
+            == "config_json"
+        )
         opened, refused = attach(text.ljust(MAX_PLAIN_BYTES), bytes(MAX_MESSAGE_BYTES - 16))
         assert (opened.HasField("opened"), refused.refusal.field) == (True, "step")
         with pytest.raises(grpc.RpcError, match="larger than max"):

@@ -17,6 +17,7 @@ def check_size(data: bytes | str, field: str) -> None:
 def parse_bounded(data: bytes | str, field: str) -> Any:
     check_size(data, field)
     text = data if isinstance(data, bytes) else data.encode()
+    check_size(text, field)  # A character takes up to four bytes.
     if text.count(b"{") > MAX_OBJECTS or text.count(b"[") > MAX_LISTS:
         raise WireError(f"opens more than the limit of {MAX_OBJECTS} objects or {MAX_LISTS} lists", field)
     return parse_json(text, field)

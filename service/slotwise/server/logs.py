@@ -1,7 +1,9 @@
 """The log format of the sidecar's processes."""
 
 import logging
-from typing import Literal
+import sys
+import threading
+from typing import Any, Literal
 
 from pythonjsonlogger.json import JsonFormatter
 
@@ -14,3 +16,9 @@ def configure_logging(log_format: LogFormat) -> None:
     if log_format == "json":
         formatter = JsonFormatter("%(levelname)s %(message)s", rename_fields={"levelname": "level"}, timestamp="time")
         logging.root.handlers[0].setFormatter(formatter)
+        sys.excepthook = _log_uncaught
+        threading.excepthook = lambda raised: _log_uncaught(raised.exc_type, raised.exc_value, raised.exc_traceback)
+
+
+def _log_uncaught(*exc_info: Any) -> None:
+    logging.getLogger(__name__).critical("uncaught exception", exc_info=exc_info)
