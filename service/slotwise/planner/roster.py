@@ -36,6 +36,7 @@ class Roster:
         self._num_output_tokens = np.zeros(config.max_tracked_requests, np.int32)
         # Most steps list the requests of the last, whose rows and prompts then need no looking up.
         self._last_ids: Sequence[str] = ()
+        # The columns of rows, admissions and prompts, end to end: of the last step committed, and the last resolved.
         self._last_known = self._resolved = np.zeros(0, np.int32)
         self._finished: tuple[str, ...] = ()
         self._unsaved: tuple[Int32s, int] | None = None
@@ -78,7 +79,7 @@ class Roster:
     def commit(self, delta: Delta) -> None:
         """`delta` is the last that was resolved. Its step is not read again, since the caller may have changed it."""
         values, num_reqs, _, _, num_finished = delta.packed
-        if self._resolved is not self._last_known:
+        if self._resolved is not self._last_known:  # The requests have changed.
             self._save_outputs()
             if num_finished:
                 for req_id in self._finished:

@@ -73,7 +73,8 @@ def read_inputs(sources: Sequence[str], settings: dict[str, Any], model: str | N
         ]
     configs = [part[:2] for parts in workers for part in parts] + [each[:2] for each in histograms]
     if not configs:
-        raise FileError(f"too little data to fit: no input has a worker{f' of {brief(model)}' if model else ''}")
+        problem = f"too little data to fit: no input has a worker{f' of {brief(model)}' if model else ''}"
+        raise FileError(f"{problem}; a sidecar knows an observed engine only once it has had traffic")
     return Inputs(_common_config(configs), workers, [each for _, _, each in histograms])
 
 
@@ -149,5 +150,6 @@ def _common_config(configs: list[tuple[str, Config]]) -> Config:
         for setting, (one, another) in differences(fitted_for(chosen), fitted_for(other)).items():
             if setting != "num_blocks":
                 problem = f"{setting} is {brief(one)} in {name} but {brief(another)} in {other_name}"
-                raise FileError(f"{problem}; tune them apart, or give one value with --config")
+                apart = "one worker's recording" if name == other_name else "them apart"
+                raise FileError(f"{problem}; tune {apart}, or give one value with --config")
     return chosen
