@@ -12,6 +12,7 @@ from slotwise.analysis.local_sidecar import local_sidecar
 from slotwise.client import ConfigError, Step, StepError, UnavailableError, connect
 from tests.cases import batch, config, new, step
 from tests.commands import eventually
+from tests.faults.freezing import freeze
 from tests.streams import load_stream
 
 
@@ -57,7 +58,7 @@ def test_with_fallback_the_worker_sees_the_same_plans_throughout(address, caplog
         with local_sidecar("--grpc", address) as sidecar:
             eventually(lambda: twins.advance(planner, 1))
             assert twins.advance(planner, 50)
-            sidecar.process.send_signal(signal.SIGSTOP)
+            freeze(sidecar.process)
             assert not twins.advance(planner, 20)
             sidecar.process.send_signal(signal.SIGCONT)
             eventually(lambda: twins.advance(planner, 1))

@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -12,6 +13,7 @@ from slotwise.client import Config
 from slotwise.vllm.observe import reporter
 from slotwise.vllm.observe.observer import Observer
 from tests.commands import ROOT, eventually
+from tests.faults.freezing import freeze
 from tests.observe.engines import observe, settled, totals, worker
 from tests.streams import load_stream
 
@@ -38,6 +40,13 @@ def dropped(samples):
     return int(samples["slotwise_observed_steps_total", "dropped"])
 
 
+def await_answer(link):
+    """A batch whose answer a kill cut off would also be reported as dropped. The next one shows that it came."""
+    send, has_sent = link._send, threading.Event()
+    link._send = lambda *arguments: (has_sent.set(), send(*arguments))
+    assert has_sent.wait(60)
+
+
 @pytest.mark.parametrize("name", ["preempt", "hybrid", "async_spec"])
 def test_observing_counts_what_driving_would(name):
     config, steps = as_vllm_sends(name)
@@ -62,6 +71,7 @@ def test_steps_are_dropped_and_counted_until_a_sidecar_comes_and_again_when_it_i
             eventually(lambda: not link.is_away)
             observe(observer, steps[back:end])
             samples = settled(sidecar, end - first)
+            await_answer(link)
             sidecar.process.kill()
         expected = totals(config, steps[:end], skipped=range(back))
         assert (dropped(samples), tokens(samples)) == (back - first, expected.tokens)
@@ -77,7 +87,7 @@ def test_a_stopped_sidecar_holds_up_no_step_and_what_overflows_is_dropped(monkey
     with local_sidecar() as sidecar:
         observer = Observer(sidecar.target, worker(config))
         eventually(lambda: sidecar.scrape()["slotwise_workers",])
-        sidecar.process.send_signal(signal.SIGSTOP)
+        freeze(sidecar.process)
         observe(observer, steps[:560])
         sidecar.process.send_signal(signal.SIGCONT)
         before = settled(sidecar, 560)

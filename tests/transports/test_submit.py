@@ -11,6 +11,7 @@ from slotwise.analysis.local_sidecar import local_sidecar
 from slotwise.client import StalePlanError, StepError, UnavailableError, connect
 from tests.cases import config, known, new, step
 from tests.commands import eventually
+from tests.faults.freezing import freeze
 
 FIRST, SECOND = step(new("a", 4, 0, 4, [3])), step(known("a", 4, 1, [7]))
 
@@ -80,7 +81,7 @@ def test_the_sidecar_plans_before_the_result_is_asked_for():
 def test_a_step_in_flight_survives_the_sidecar(transport, fault):
     with local_sidecar() as running, connect(running.target, config(), transport=transport, timeout_s=1) as planner:
         planner.plan(FIRST)
-        running.process.send_signal(signal.SIGSTOP)
+        freeze(running.process)
         pending = planner.submit(SECOND)
         running.process.send_signal(fault)
         assert (slots(pending.result()), planner.transport) == ([28], "embedded")

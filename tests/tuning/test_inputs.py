@@ -90,7 +90,7 @@ def test_a_sidecars_url_and_its_recordings_give_the_steps_that_it_planned(tmp_pa
         eventually(lambda: f'"steps":{len(recording)},' in httpx.get(url, headers=headers, trust_env=False).text)
         eventually(lambda: sum(each.read_text().count("\n") - 1 for each in folder.iterdir()) == len(recording))
         report = tuned(url, "--out", tmp_path / "live", **token)
-        both = tuned(sidecar.url, stored, "--out", tmp_path / "both", **token)
+        both = tuned(f"{sidecar.url}/debug", stored, "--out", tmp_path / "both", **token)
 
     assert len(list(folder.iterdir())) > 1
     assert histogram_of(folder).to_dict() == histogram_of(path).to_dict()
