@@ -2,6 +2,7 @@
 
 import argparse
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -17,22 +18,27 @@ from tests.streams import load_stream, stream_path
 TARGET = 0.15
 
 
-def other_threads_s():
-    return time.process_time() - time.thread_time()
+def cpu_clocks():
+    """Each thread's, by its id. Linux numbers them so."""
+    return [~int(task.name) << 3 | 6 for task in Path("/proc/self/task").iterdir()]
 
 
-def measure(name, idle_s, rounds, sidecar):
-    """Means in microseconds a step: V1, the observer in the engine's thread, and in all other threads."""
+def newer_threads_s(clocks):
+    """CPU time of the threads that have started since, also of those that have ended."""
+    return time.process_time() - sum(map(time.clock_gettime, clocks))
+
+
+def measure(name, idle_s, rounds, sidecar, host, clocks):
+    """Means in microseconds a step: V1, the observer in the engine's thread, and in its own and gRPC's threads."""
     path, (config, _), background_s = stream_path(name), load_stream(name), []
-    host = V1Host(stream_config(path), split=False)
 
     def contenders(stack):
         host.reset()
         outputs, copies, engine = scheduler_outputs(path, False), scheduler_outputs(path, False), worker(config)
         observer = Observer(sidecar.target, engine)
         eventually(lambda: sidecar.scrape()["slotwise_workers",] == 1)
-        started = other_threads_s()
-        stack.callback(lambda: background_s.append(other_threads_s() - started))
+        started = newer_threads_s(clocks)
+        stack.callback(lambda: background_s.append(newer_threads_s(clocks) - started))
         stack.callback(observer.close)
 
         def observe(output):
@@ -55,9 +61,11 @@ def main():
     options, rows = parser.parse_args(), []
     if not stream_path(options.stream):
         return print(f"Skipped stream_{options.stream}: it is kept in ../shared/vectors/vllm. Try preempt.")
+    host = V1Host(stream_config(stream_path(options.stream)), split=False)
+    clocks = cpu_clocks()  # vLLM has threads that poll, which are no cost of observing.
     with local_sidecar() as sidecar:
         for idle_ms in (0, 2, 10):
-            v1, own, background = measure(options.stream, idle_ms / 1000, options.rounds, sidecar)
+            v1, own, background = measure(options.stream, idle_ms / 1000, options.rounds, sidecar, host, clocks)
             ratio = (own + background) / v1
             cells = (f"{each:.0f}" for each in (v1, own, background))
             rows.append((f"{idle_ms} ms", *cells, f"{ratio:.3f}", "met" if ratio < TARGET else "MISSED"))

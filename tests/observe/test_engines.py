@@ -1,22 +1,16 @@
 """What is read from each kind of engine, and what is said when it cannot be."""
 
-import json
 import logging
 import sys
 from types import SimpleNamespace
 
-import grpc
 import pytest
 
 from slotwise.analysis.local_sidecar import local_sidecar
-from slotwise.planner.roster import Roster
-from slotwise.v1 import planner_pb2 as pb
-from slotwise.v1.planner_pb2_grpc import PlannerServiceStub
 from slotwise.vllm.observe import register
 from slotwise.vllm.observe.engines import UnknownEngineError, recognise
 from slotwise.vllm.observe.observer import Observer
-from slotwise.wire.packed import pack_step
-from tests.cases import config, known, new, step
+from tests.cases import config, known, new
 from tests.commands import eventually
 from tests.observe.engines import GaudiRunner, Runner, V1Runner, observe, worker
 from tests.scheduler_outputs import scheduler_output
@@ -274,27 +268,3 @@ def test_the_plugin_says_so_where_there_is_no_worker_to_wrap(monkeypatch, caplog
     monkeypatch.setenv("SLOTWISE_OBSERVE", "127.0.0.1:1")
     register()
     assert "cannot observe this release" in caplog.text
-
-
-GOOD = pack_step(0, Roster(FLAT).resolve(step(new("a", 3, 0, 3, [1]))))
-
-
-@pytest.mark.parametrize(
-    ("steps", "ran_json", "field"),
-    [
-        (GOOD[:-3], "[[]]", "step"),
-        (GOOD, "[]", "ran_json"),
-        (GOOD, "[" * 999, "ran_json"),
-        (GOOD, '[[["FULL", -4, false]]]', "ran_json"),
-        (GOOD * 4097, "[]", "steps"),
-    ],
-    ids=["short", "no entry", "deep", "negative", "too many"],
-)
-def test_a_bad_message_is_refused_and_a_restart_mends_the_stream(own_sidecar, steps, ran_json, field):
-    messages = [pb.ObservedSteps(steps=steps, ran_json=ran_json)]
-    messages += [pb.ObservedSteps(steps=GOOD, ran_json="[[]]", restart=restart) for restart in (False, True)]
-    opening = pb.ObserveRequest(open=pb.Open(protocol_version=1, config_json=json.dumps(FLAT.to_dict())))
-    with grpc.insecure_channel(own_sidecar.target) as channel:
-        requests = [opening, *(pb.ObserveRequest(steps=each) for each in messages)]
-        _, *responses = PlannerServiceStub(channel).Observe(iter(requests))
-    assert [each.refusal.field or each.WhichOneof("message") for each in responses] == [field, "restart", "counted"]

@@ -477,16 +477,16 @@ class ObserveRequest(_message.Message):
     def __init__(self, open: _Optional[_Union[Open, _Mapping]] = ..., steps: _Optional[_Union[ObservedSteps, _Mapping]] = ...) -> None: ...
 
 class ObservedSteps(_message.Message):
-    __slots__ = ("restart", "num_dropped", "steps", "ran_json")
+    __slots__ = ("restart", "num_dropped", "int32s", "notes_json")
     RESTART_FIELD_NUMBER: _ClassVar[int]
     NUM_DROPPED_FIELD_NUMBER: _ClassVar[int]
-    STEPS_FIELD_NUMBER: _ClassVar[int]
-    RAN_JSON_FIELD_NUMBER: _ClassVar[int]
+    INT32S_FIELD_NUMBER: _ClassVar[int]
+    NOTES_JSON_FIELD_NUMBER: _ClassVar[int]
     restart: bool
     num_dropped: int
-    steps: bytes
-    ran_json: str
-    def __init__(self, restart: bool = ..., num_dropped: _Optional[int] = ..., steps: _Optional[bytes] = ..., ran_json: _Optional[str] = ...) -> None: ...
+    int32s: bytes
+    notes_json: str
+    def __init__(self, restart: bool = ..., num_dropped: _Optional[int] = ..., int32s: _Optional[bytes] = ..., notes_json: _Optional[str] = ...) -> None: ...
 
 class ObserveResponse(_message.Message):
     __slots__ = ("opened", "counted", "refusal")

@@ -7,7 +7,6 @@ docs/protocol.md has the layouts.
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -63,19 +62,6 @@ def unpack_step(data: Any, config: Config, ids_by_row: NDArray[np.object_]) -> t
         req_ids[index] = new_req_ids[rows.item(index)] = req_id
     agreed = Agreed(agreed_tokens, reader.choice(GRAPH_MODES, mode)) if agreed_tokens else None
     return number, Delta(req_ids, new_req_ids, (values, num_reqs, num_groups, num_block_ids, num_finished), agreed)
-
-
-def split_steps(data: bytes, config: Config) -> Iterator[bytes]:
-    """Steps that lie end to end. One that is cut short is left for `unpack_step` to refuse."""
-    start = 0
-    while start < len(data):
-        end = start + STEP.size
-        if end <= len(data):
-            _, _, num_reqs, num_block_ids, num_finished, id_bytes, _, _ = STEP.unpack_from(data, start)
-            per_request = NUM_REQUEST_COLUMNS + len(config.kv_groups)
-            end += 4 * (per_request * num_reqs + num_block_ids + num_finished) + id_bytes
-        yield data[start:end]
-        start = end
 
 
 def pack_snapshot(snapshot: Snapshot) -> bytes:

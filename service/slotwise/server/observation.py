@@ -1,11 +1,11 @@
 """One engine that is observed: its steps are counted from their shapes, and no array is filled."""
 
 import logging
-from itertools import islice
 
 from pydantic import ValidationError
 
 from slotwise.planner.config import Config
+from slotwise.planner.delta import Delta
 from slotwise.planner.errors import InputError, WireError, first_problem
 from slotwise.planner.pipeline import Pipeline
 from slotwise.planner.ran import Reality
@@ -13,8 +13,8 @@ from slotwise.planner.state import RequestState
 from slotwise.server.bounded_json import parse_bounded
 from slotwise.server.workers import Sinks, Worker
 from slotwise.v1 import planner_pb2 as pb
-from slotwise.wire import MAX_OBSERVED_STEPS
-from slotwise.wire.packed import split_steps, unpack_step
+from slotwise.wire.observed import Note, StepFollower, read_int32s, read_notes
+from slotwise.wire.packed import pack_step
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +26,7 @@ class Observation(Worker):
         self.pipeline = Pipeline(config)
         super().__init__(worker_id, peer, config, sinks)
         self._reality = Reality(config)
+        self._steps = StepFollower(config)
         self._has_mismatched = False
         self._must_restart = False
 
@@ -33,14 +34,16 @@ class Observation(Worker):
         metrics, num_steps, num_counted = self._sinks.metrics, 0, 0
         metrics.add_observed("dropped", message.num_dropped)
         try:
-            steps = self._read(message)
-            num_steps = len(steps)
+            notes = read_notes(parse_bounded(message.notes_json, "notes_json"))
+            num_steps = len(notes)
+            int32s = read_int32s(message.int32s)
             if message.restart:
                 self._restart()
-            if self._must_restart and steps:
+            if self._must_restart and notes:
                 raise WireError("must be set after a refusal", "restart")
-            for step, ran in steps:
-                self._take(step, ran)
+            for note in notes:
+                delta, int32s = self._steps.read(note, int32s)
+                self._take(note, delta)
                 num_counted += 1
         except InputError as error:
             if self.last_refusal is None:
@@ -52,37 +55,27 @@ class Observation(Worker):
             metrics.add_observed("refused", num_steps - num_counted)
         return pb.ObserveResponse(counted=pb.Counted())
 
-    def _read(self, message: pb.ObservedSteps) -> list[tuple[bytes, object]]:
-        steps = [*islice(split_steps(message.steps, self.config), MAX_OBSERVED_STEPS + 1)]
-        if len(steps) > MAX_OBSERVED_STEPS:
-            raise WireError(f"are more than the limit of {MAX_OBSERVED_STEPS}", "steps")
-        ran = parse_bounded(message.ran_json or "[]", "ran_json")
-        if not isinstance(ran, list) or len(ran) != len(steps):
-            raise WireError(f"must be a list with an entry for each of the {len(steps)} steps", "ran_json")
-        return [*zip(steps, ran, strict=True)]
-
     def _restart(self) -> None:
         state = RequestState(self.config)
         state.num_steps, self.pipeline.state, self._must_restart = self.num_steps, state, False
+        self._steps = StepFollower(self.config)
         if state.num_steps:
             self._sinks.metrics.add_resync(0)
             if self._recording:
                 self._recording.restart(None)
 
-    def _take(self, step: bytes, ran: object) -> None:
+    def _take(self, note: Note, delta: Delta) -> None:
         try:
-            runs = self._reality.runs.validate_python(ran)
+            runs = self._reality.runs.validate_python(note.ran)
         except ValidationError as error:
-            raise WireError(first_problem(error)[0], "ran_json") from None
-        number, delta = unpack_step(step, self.config, self.pipeline.state.req_ids)
+            raise WireError(first_problem(error)[0], "notes_json") from None
         expected = self.pipeline.outline(delta)
         outline, is_match = self._reality.correct(expected, runs)
-        self._count(
-            number, step, outline, None, self._reality.runs.dump_json(runs) if runs and self._recording else b""
-        )
+        ran_json = self._reality.runs.dump_json(runs) if runs and self._recording else b""
+        self._count(note.number, pack_step(note.number, delta), outline, None, ran_json)
         if not is_match:
             self._sinks.metrics.add_mismatch()
             if not self._has_mismatched:
                 self._has_mismatched = True
                 message = "worker %d: step %d ran %s, where %s was expected; later mismatches are only counted"
-                logger.warning(message, self.worker_id, number, runs[:4], expected.passes[:4])
+                logger.warning(message, self.worker_id, note.number, runs[:4], expected.passes[:4])

@@ -32,32 +32,13 @@ def to_step(scheduler_output: Any, num_rejected_tokens: Mapping[str, int] | None
 
     Under async scheduling with drafts, `num_rejected_tokens` has, by id, the last step's drafts that were rejected.
     """
-    cached, scheduled = scheduler_output.scheduled_cached_reqs, scheduler_output.num_scheduled_tokens
-    ids, tables = cached.req_ids, cached.new_block_ids
-    computed, outputs = cached.num_computed_tokens, cached.num_output_tokens
-    arrivals = dict.fromkeys(sorted(map(ids.index, cached.resumed_req_ids)), ABSENT) if cached.resumed_req_ids else {}
-    if new := scheduler_output.scheduled_new_reqs:
-        ids, tables, computed, outputs = [*ids], [*tables], [*computed], [*outputs]
-        for request in new:
-            # To the V2 runner a resumed request is a new one, which brings all its tokens so far.
-            known = request.prefill_token_ids
-            arrivals[len(ids)] = prompt = prompt_len(request)
-            ids.append(request.req_id)
-            tables.append(request.block_ids)
-            computed.append(request.num_computed_tokens)
-            outputs.append(0 if known is None else len(known) - prompt)
-
-    listed = [*scheduled]
-    if listed != ids:
-        order = _order(listed, ids)
-        tables, computed, outputs = ([column[index] for index in order] for column in (tables, computed, outputs))
-        arrivals = {row: arrivals[index] for row, index in enumerate(order) if index in arrivals}
-
+    listed, outputs, computed, tables, arrivals = listed_columns(scheduler_output)
+    scheduled = scheduler_output.num_scheduled_tokens
     step = object.__new__(_SchedulerStep)
     step.req_ids, step.finished = listed, tuple(scheduler_output.finished_req_ids)
     try:
         step._packed_counts = struct.pack(f"{3 * len(listed)}i", *outputs, *computed, *scheduled.values())
-        step._changes = block_changes(arrivals, tables)
+        step._changes = _changes(arrivals, tables)
         if drafts := scheduler_output.scheduled_spec_decode_tokens:
             step.num_draft_tokens = _int32s([*map(len, map(drafts.get, listed, repeat(())))])
         if num_rejected_tokens is not None:
@@ -77,8 +58,33 @@ def to_step(scheduler_output: Any, num_rejected_tokens: Mapping[str, int] | None
     return step
 
 
-def prompt_len(request: Any) -> int:
-    return len(request.prompt_embeds if request.prompt_token_ids is None else request.prompt_token_ids)
+def listed_columns(scheduler_output: Any) -> tuple[list[str], list[int], list[int], list[Any], dict[int, int]]:
+    """In the scheduler's order: ids, output and computed counts, and new blocks. Then the arrivals' prompts by index.
+
+    The counts and blocks may be the output's own lists.
+    """
+    cached, scheduled = scheduler_output.scheduled_cached_reqs, scheduler_output.num_scheduled_tokens
+    ids, tables = cached.req_ids, cached.new_block_ids
+    computed, outputs = cached.num_computed_tokens, cached.num_output_tokens
+    arrivals = dict.fromkeys(sorted(map(ids.index, cached.resumed_req_ids)), ABSENT) if cached.resumed_req_ids else {}
+    if new := scheduler_output.scheduled_new_reqs:
+        ids, tables, computed, outputs = [*ids], [*tables], [*computed], [*outputs]
+        for request in new:
+            prompt = request.prompt_embeds if request.prompt_token_ids is None else request.prompt_token_ids
+            # To the V2 runner a resumed request is a new one, which brings all its tokens so far.
+            known = request.prefill_token_ids
+            arrivals[len(ids)] = len(prompt)
+            ids.append(request.req_id)
+            tables.append(request.block_ids)
+            computed.append(request.num_computed_tokens)
+            outputs.append(0 if known is None else len(known) - len(prompt))
+
+    listed = [*scheduled]
+    if listed != ids:
+        order = _order(listed, ids)
+        tables, computed, outputs = ([column[index] for index in order] for column in (tables, computed, outputs))
+        arrivals = {row: arrivals[index] for row, index in enumerate(order) if index in arrivals}
+    return listed, outputs, computed, tables, arrivals
 
 
 def _int32s(values: list[int]) -> Any:
@@ -93,7 +99,7 @@ def _order(listed: list[str], ids: list[str]) -> list[int]:
     return [*map(index_of.__getitem__, listed)]
 
 
-def block_changes(arrivals: dict[int, int], tables: Sequence[Any]) -> BlockChanges:
+def _changes(arrivals: dict[int, int], tables: Sequence[Any]) -> BlockChanges:
     """Python's loop runs only over the requests that get blocks."""
     changed = [*compress(count(), tables)]
     first_with: dict[int, int] = {}

@@ -5,14 +5,13 @@ import os
 from typing import Any
 
 from slotwise.client.call import endpoint_at
-from slotwise.planner.errors import SlotwiseError, StepError
-from slotwise.planner.roster import Roster
+from slotwise.planner.errors import SlotwiseError
 from slotwise.vllm.observe import logger
 from slotwise.vllm.observe.engines import UnknownEngineError, is_first_rank, recognise
 from slotwise.vllm.observe.probes import Probe
 from slotwise.vllm.observe.reporter import Report, Reporter
 from slotwise.vllm.observe.requests import Requests
-from slotwise.wire.packed import pack_step
+from slotwise.wire.observed import Note
 
 
 class Observer:
@@ -49,10 +48,9 @@ class _Session:
         endpoint, engine = endpoint_at(target), recognise(worker)
         self._config = engine.config
         self._requests = Requests(engine.kept_groups)
-        self._roster = Roster(engine.config)
         self._number = self._epoch = 0
-        self._running: tuple[int, bytes] | None = None  # An engine may pick a step's shapes after `execute_model`.
-        self._has_refused = False
+        # A step is held until the next, since an engine may pick its shapes after `execute_model`.
+        self._running: tuple[int, bytes, tuple[Any, ...]] | None = None
         self._pid = os.getpid()
         self._probe = Probe() if engine.probe is None else engine.probe()
         self._reporter = Reporter(endpoint, engine.config)
@@ -62,25 +60,16 @@ class _Session:
 
     def before_step(self, output: Any) -> None:
         self._finish_step()
-        number, reporter, requests = self._number, self._reporter, self._requests
-        self._number += 1
-        requests.update(output)
-        if reporter.is_away:
+        number, reporter = self._number, self._reporter
+        self._number, is_away = number + 1, reporter.is_away
+        if not is_away and self._epoch <= reporter.broken_epoch:
+            self._epoch += 1
+            self._requests.forget_what_was_sent()
+        int32s, fields = self._requests.take(output)
+        if is_away:
             reporter.drop(self._epoch)
             return
-        if self._epoch <= reporter.broken_epoch:
-            self._epoch, self._roster = self._epoch + 1, Roster(self._config)
-            requests.forget_what_was_sent()
-        try:
-            delta = self._roster.resolve(requests.to_step(output))
-        except StepError as error:
-            if not self._has_refused:
-                logger.warning("Slotwise drops the steps that it cannot follow, such as this one: %s", error)
-            self._has_refused = True
-            reporter.drop(self._epoch)
-            return
-        self._roster.commit(delta)
-        self._running = self._epoch, pack_step(number, delta)
+        self._running = self._epoch, int32s, (number, *fields)
         if output.num_scheduled_tokens:
             self._probe.start(output)
         else:  # The last step before an engine idles.
@@ -93,5 +82,5 @@ class _Session:
 
     def _finish_step(self) -> None:
         if self._running:
-            (epoch, step), self._running = self._running, None
-            self._reporter.add(Report(epoch, step, self._probe.finish()))
+            (epoch, int32s, fields), self._running = self._running, None
+            self._reporter.add(Report(epoch, int32s, Note._make((*fields, self._probe.finish()))))

@@ -9,7 +9,7 @@ import threading
 from collections import deque
 from contextlib import closing
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from slotwise.client.call import Call, Endpoint
 from slotwise.planner.config import Config
@@ -17,19 +17,20 @@ from slotwise.planner.limits import INT32_MAX
 from slotwise.v1 import planner_pb2 as pb
 from slotwise.vllm.observe import logger
 from slotwise.wire import MAX_OBSERVED_STEPS
+from slotwise.wire.observed import Note
 from slotwise.wire.refusals import from_refusal
 
 BATCH_S = 0.5
 _TIMEOUT_S = 5.0
 _RETRY_S = 1.0
 _LAST_BATCH_S = 1.0
-_MAX_WAITING_BYTES = 2**25
+_MAX_WAITING_BYTES = 2**23  # So that a batch's notes stay within the sidecar's limit.
 
 
 class Report(NamedTuple):
     epoch: int
-    step: bytes
-    ran: list[Any]
+    int32s: bytes
+    note: Note
 
 
 class Reporter:
@@ -54,7 +55,7 @@ class Reporter:
             has_room = len(self._waiting) < MAX_OBSERVED_STEPS and self._waiting_bytes < _MAX_WAITING_BYTES
             if has_room and report.epoch > self.broken_epoch:
                 self._waiting.append(report)
-                self._waiting_bytes += len(report.step)
+                self._waiting_bytes += len(report.int32s) + sum(map(len, report.note.added))
                 return
             self.is_away |= not has_room
         self.drop(report.epoch)
@@ -108,14 +109,12 @@ class Reporter:
 
     def _send(self, call: Call, batch: list[Report]) -> None:
         epoch, num_dropped = batch[0].epoch if batch else self._last_epoch, min(self._num_dropped, INT32_MAX)
-        steps = pb.ObservedSteps(
-            restart=epoch != self._last_epoch,
-            num_dropped=num_dropped,
-            steps=b"".join([report.step for report in batch]),
-            ran_json=json.dumps([report.ran for report in batch]),
-        )
+        request = pb.ObserveRequest()  # Filled in place: a part that is passed in would be copied.
+        request.steps.restart, request.steps.num_dropped = epoch != self._last_epoch, num_dropped
+        request.steps.int32s = b"".join([report.int32s for report in batch])
+        request.steps.notes_json = json.dumps([report.note for report in batch], separators=(",", ":"))
         self._last_epoch = epoch
-        call.outbox.put(pb.ObserveRequest(steps=steps))
+        call.outbox.put(request)
         response = call.receive()
         with self._lock:
             self._num_dropped -= num_dropped

@@ -1,50 +1,80 @@
-"""Each request's blocks, so that reporting can start afresh after any gap."""
+"""From a SchedulerOutput to a step on the wire. Each request's blocks are kept, to start afresh after any gap."""
 
-from itertools import compress
+import struct
+from itertools import compress, count, repeat
+from operator import not_
 from typing import Any
 
-from slotwise.planner.step import Step
-from slotwise.vllm.steps import block_changes, prompt_len, to_step
+from slotwise.planner.arrays import ABSENT
+from slotwise.vllm.steps import listed_columns
 
 
 class Requests:
+    """This runs in the engine's thread, so Python loops only over the requests that change."""
+
     def __init__(self, kept_groups: list[int] | None) -> None:
         """`kept_groups` are vLLM's KV groups that the config has, or None for all."""
         self._kept_groups = kept_groups
         self._known: dict[str, tuple[int, list[list[int]]]] = {}  # The prompt's length, and the tables.
         self._unsent: set[str] = set()
-
-    def update(self, output: Any) -> None:
-        known, cached = self._known, output.scheduled_cached_reqs
-        for req_id in output.finished_req_ids:
-            known.pop(req_id, None)
-            self._unsent.discard(req_id)
-        for request in output.scheduled_new_reqs:
-            known[request.req_id] = prompt_len(request), [*map(list, request.block_ids)]
-        for req_id in cached.resumed_req_ids:
-            for table in known[req_id][1]:
-                table.clear()
-        added = cached.new_block_ids
-        for req_id, groups in zip(compress(cached.req_ids, added), filter(None, added), strict=True):
-            for table, block_ids in zip(known[req_id][1], groups, strict=True):
-                table += block_ids
+        self._listed: list[str] = []
 
     def forget_what_was_sent(self) -> None:
-        self._unsent = set(self._known)
+        self._unsent, self._listed = set(self._known), []
 
-    def to_step(self, output: Any) -> Step:
-        """The step that `update` has just taken in. A request that the sidecar lacks brings its whole table."""
-        step = to_step(output)
-        if self._kept_groups is None and (not self._unsent or self._unsent.isdisjoint(step.req_ids)):
-            return step
-        cached, arrivals = output.scheduled_cached_reqs, {}
-        tables: list[Any] = [*map(dict(zip(cached.req_ids, cached.new_block_ids, strict=True)).get, step.req_ids)]
-        for index, req_id in enumerate(step.req_ids):
-            if index in step._changes[0] or req_id in self._unsent:
-                arrivals[index], tables[index] = self._known[req_id]
-            if self._kept_groups is not None and (index in arrivals or tables[index]):
-                # A config needs a group, so with none kept it has one that stays empty.
-                tables[index] = [tables[index][group] for group in self._kept_groups] or [[]]
-        self._unsent.difference_update(step.req_ids)
-        step._changes = block_changes(arrivals, tables)
-        return step
+    def take(self, output: Any) -> tuple[bytes, tuple[Any, ...]]:
+        """The step's int32s, and the fields of its Note from `finished` to `num_draft_tokens`."""
+        known, scheduled, finished = self._known, output.num_scheduled_tokens, tuple(output.finished_req_ids)
+        listed, outputs, computed, tables, arrivals = listed_columns(output)
+        for req_id in finished:
+            known.pop(req_id, None)
+            self._unsent.discard(req_id)
+        if (kept := self._kept_groups) is not None:
+            # A config needs a group, so with none kept it has one that stays empty.
+            tables = [None if groups is None else [groups[index] for index in kept] or [[]] for groups in tables]
+        if self._unsent and not self._unsent.isdisjoint(listed):
+            tables = self._with_whole_tables(listed, tables, arrivals)
+        for index, prompt in arrivals.items():
+            arrivals[index] = prompt = known[listed[index]][0] if prompt == ABSENT else prompt
+            known[listed[index]] = prompt, [[] for _ in tables[index]]
+
+        changed, lengths = tuple(compress(count(), tables)), []
+        block_ids: list[int] = []
+        for index in changed:
+            groups = tables[index]
+            for group, table in enumerate(known[listed[index]][1]):
+                added = groups[group]
+                table += added
+                block_ids += added
+                lengths.append(len(added))
+        int32s = struct.pack(
+            f"<{3 * len(listed) + len(block_ids)}i", *outputs, *computed, *scheduled.values(), *block_ids
+        )
+        drafts = output.scheduled_spec_decode_tokens
+        num_drafts = tuple(map(len, map(drafts.get, listed, repeat(())))) if drafts else None
+        difference = self._difference(listed, scheduled)
+        return int32s, (finished, *difference, tuple(arrivals), tuple(arrivals.values()), changed, lengths, num_drafts)
+
+    def _with_whole_tables(self, listed: list[str], tables: list[Any], arrivals: dict[int, int]) -> list[Any]:
+        """Makes arrivals of the requests that the sidecar lacks."""
+        tables = [*tables]
+        for index, req_id in enumerate(listed):
+            if req_id in self._unsent and index not in arrivals:
+                arrivals[index], old = self._known[req_id]
+                tables[index] = [
+                    [*table, *added] for table, added in zip(old, tables[index] or repeat(()), strict=False)
+                ]
+        self._unsent.difference_update(listed)
+        return tables
+
+    def _difference(self, listed: list[str], scheduled: dict[str, int]) -> tuple[tuple[int, ...], int, list[str]]:
+        """A scheduler mostly keeps its order, and adds at the end."""
+        last, self._listed = self._listed, listed
+        if listed == last:
+            return (), len(last), []
+        gone = tuple(compress(count(), map(not_, map(scheduled.__contains__, last))))
+        for index in reversed(gone):
+            del last[index]
+        if listed[: len(last)] == last:
+            return gone, len(last), listed[len(last) :]
+        return (), 0, [*listed]
