@@ -91,9 +91,7 @@ def test_relative_links_lead_to_a_file_and_a_heading():
         if not target.exists() or (anchor and anchor not in anchors(target)):
             dead.append(f"{page.name}: {link}")
     assert links
-    assert [each for each in dead if not each.endswith(("performance.md#faults", "performance.md#observing"))] == []
-    if dead:
-        pytest.xfail(f"performance.md lacks sections: {dead}")
+    assert dead == []
 
 
 def test_the_readme_lists_every_page():
