@@ -54,9 +54,10 @@ def usage_of(activity: Activity) -> list[Usage]:
 def _usage(kind: str, warmed: Sequence[Dimensions], uses: Uses) -> Usage:
     """Its cost does not grow with the number of warmed shapes."""
     used: Counter[Dimensions] = Counter()
-    for shape, use in uses.warmed.items():
+    for shape, use in uses.warmed.items() if warmed else ():
         # A contiguous block list is cut off at the cache's size, so its bucket may be the next one up.
-        used[warmed[bisect_left(warmed, shape)]] += use[0]
+        # An observed engine may also pad past the last bucket, as for its data-parallel peers.
+        used[warmed[min(bisect_left(warmed, shape), len(warmed) - 1)]] += use[0]
     missed = {shape: use[0] for shape, use in uses.missed.items()}
     total = sum(used.values()) + sum(missed.values())
 

@@ -1,0 +1,29 @@
+"""An observed engine can run a shape that its config does not list."""
+
+import pytest
+
+from slotwise.planner.pipeline import Pipeline
+from slotwise.planner.ran import Reality
+from slotwise.planner.roster import Roster
+from slotwise.views.activity import Activity
+from slotwise.views.render import render_report
+from slotwise.views.usage import usage_of
+from tests.cases import config, new, step
+
+
+@pytest.mark.parametrize(
+    ("settings", "ran", "num_used"),
+    [
+        ({"profile": "gaudi", "decode_buckets": [(2, 1, 4)]}, ["decode", 1, 1, 1, [1, 1, 1], [4, 1, 4]], 1),
+        ({"capture_sizes": [1, 2]}, ["PIECEWISE", 8, True], 1),
+        ({"graph_mode": "NONE"}, ["PIECEWISE", 8, False], 0),
+    ],
+)
+def test_a_shape_past_the_last_warmed_one_is_drawn(settings, ran, num_used):
+    settings = config(**settings)
+    expected = Pipeline(settings).outline(Roster(settings).resolve(step(new("a", 3, 3, 1, [1]))))
+    reality, activity = Reality(settings), Activity(settings)
+    activity.add(reality.correct(expected, reality.runs.validate_python([ran]))[0])
+    usage = usage_of(activity)[-1]
+    assert (usage.num_used, usage.num_missed, usage.costliest[0].passes) == (num_used, 0, 1)
+    assert "Observed" in render_report(activity, "Observed")
