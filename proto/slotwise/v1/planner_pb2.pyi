@@ -6,12 +6,25 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class UnobservedReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    UNOBSERVED_REASON_UNSPECIFIED: _ClassVar[UnobservedReason]
+    UNOBSERVED_REASON_LOAD: _ClassVar[UnobservedReason]
+    UNOBSERVED_REASON_UNSUPPORTED: _ClassVar[UnobservedReason]
+    UNOBSERVED_REASON_CONFIG: _ClassVar[UnobservedReason]
+    UNOBSERVED_REASON_STEP: _ClassVar[UnobservedReason]
+
 class RefusalKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     REFUSAL_KIND_UNSPECIFIED: _ClassVar[RefusalKind]
     REFUSAL_KIND_CONFIG: _ClassVar[RefusalKind]
     REFUSAL_KIND_STEP: _ClassVar[RefusalKind]
     REFUSAL_KIND_WIRE: _ClassVar[RefusalKind]
+UNOBSERVED_REASON_UNSPECIFIED: UnobservedReason
+UNOBSERVED_REASON_LOAD: UnobservedReason
+UNOBSERVED_REASON_UNSUPPORTED: UnobservedReason
+UNOBSERVED_REASON_CONFIG: UnobservedReason
+UNOBSERVED_REASON_STEP: UnobservedReason
 REFUSAL_KIND_UNSPECIFIED: RefusalKind
 REFUSAL_KIND_CONFIG: RefusalKind
 REFUSAL_KIND_STEP: RefusalKind
@@ -28,7 +41,7 @@ class PlanRequest(_message.Message):
     def __init__(self, config: _Optional[_Union[Config, _Mapping]] = ..., requests: _Optional[_Iterable[_Union[Request, _Mapping]]] = ..., agreed: _Optional[_Union[Agreed, _Mapping]] = ...) -> None: ...
 
 class Config(_message.Message):
-    __slots__ = ("profile", "model", "engine_id", "rank", "num_blocks", "null_block", "kv_groups", "slot_dtype", "max_num_seqs", "max_num_batched_tokens", "max_model_len", "max_tracked_requests", "num_spec_tokens", "async_spec", "order", "decode_threshold", "graph_rule", "graph_mode", "max_cudagraph_capture_size", "performance_mode", "capture_sizes", "layout", "max_prefill_batch_size", "merged_prefill", "contiguous_pa", "always_one_logit", "graph_bypass", "prefill_grouping", "launch_cost", "attention_parity_tokens", "prefill_memory_budget", "head_size", "bucketing", "prompt_buckets", "decode_buckets", "bucket_file", "num_kv_heads", "num_heads", "dtype_bytes", "fused_attention", "pcp_size", "pcp_rank", "pcp_split", "dcp_size", "dcp_rank", "cp_interleave", "mla", "spec_method", "chunked_prefill", "sequence_parallel_size")
+    __slots__ = ("profile", "model", "engine_id", "rank", "num_blocks", "null_block", "kv_groups", "slot_dtype", "max_num_seqs", "max_num_batched_tokens", "max_model_len", "max_tracked_requests", "num_spec_tokens", "async_spec", "order", "decode_threshold", "graph_rule", "graph_mode", "max_cudagraph_capture_size", "performance_mode", "capture_sizes", "layout", "max_prefill_batch_size", "merged_prefill", "contiguous_pa", "always_one_logit", "graph_bypass", "prefill_grouping", "launch_cost", "attention_parity_tokens", "prefill_memory_budget", "head_size", "bucketing", "prompt_buckets", "decode_buckets", "bucket_file", "num_kv_heads", "num_heads", "dtype_bytes", "fused_attention", "pcp_size", "pcp_rank", "pcp_split", "dcp_size", "dcp_rank", "cp_interleave", "mla", "spec_method", "chunked_prefill", "sequence_parallel_size", "prefill_cudagraph_capture_token_sizes", "decode_cudagraph_capture_request_sizes", "max_decode_cudagraph_capture_tokens")
     PROFILE_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     ENGINE_ID_FIELD_NUMBER: _ClassVar[int]
@@ -79,6 +92,9 @@ class Config(_message.Message):
     SPEC_METHOD_FIELD_NUMBER: _ClassVar[int]
     CHUNKED_PREFILL_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_PARALLEL_SIZE_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_CUDAGRAPH_CAPTURE_TOKEN_SIZES_FIELD_NUMBER: _ClassVar[int]
+    DECODE_CUDAGRAPH_CAPTURE_REQUEST_SIZES_FIELD_NUMBER: _ClassVar[int]
+    MAX_DECODE_CUDAGRAPH_CAPTURE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     profile: str
     model: str
     engine_id: str
@@ -129,7 +145,10 @@ class Config(_message.Message):
     spec_method: str
     chunked_prefill: bool
     sequence_parallel_size: int
-    def __init__(self, profile: _Optional[str] = ..., model: _Optional[str] = ..., engine_id: _Optional[str] = ..., rank: _Optional[int] = ..., num_blocks: _Optional[int] = ..., null_block: _Optional[int] = ..., kv_groups: _Optional[_Iterable[_Union[KvGroup, _Mapping]]] = ..., slot_dtype: _Optional[str] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_tracked_requests: _Optional[int] = ..., num_spec_tokens: _Optional[int] = ..., async_spec: bool = ..., order: _Optional[str] = ..., decode_threshold: _Optional[int] = ..., graph_rule: _Optional[str] = ..., graph_mode: _Optional[str] = ..., max_cudagraph_capture_size: _Optional[int] = ..., performance_mode: _Optional[str] = ..., capture_sizes: _Optional[_Iterable[int]] = ..., layout: _Optional[str] = ..., max_prefill_batch_size: _Optional[int] = ..., merged_prefill: bool = ..., contiguous_pa: bool = ..., always_one_logit: bool = ..., graph_bypass: _Optional[str] = ..., prefill_grouping: _Optional[str] = ..., launch_cost: _Optional[int] = ..., attention_parity_tokens: _Optional[int] = ..., prefill_memory_budget: _Optional[int] = ..., head_size: _Optional[int] = ..., bucketing: _Optional[_Union[Bucketing, _Mapping]] = ..., prompt_buckets: _Optional[_Iterable[_Union[Bucket, _Mapping]]] = ..., decode_buckets: _Optional[_Iterable[_Union[Bucket, _Mapping]]] = ..., bucket_file: _Optional[str] = ..., num_kv_heads: _Optional[int] = ..., num_heads: _Optional[int] = ..., dtype_bytes: _Optional[int] = ..., fused_attention: bool = ..., pcp_size: _Optional[int] = ..., pcp_rank: _Optional[int] = ..., pcp_split: _Optional[str] = ..., dcp_size: _Optional[int] = ..., dcp_rank: _Optional[int] = ..., cp_interleave: _Optional[int] = ..., mla: bool = ..., spec_method: _Optional[str] = ..., chunked_prefill: bool = ..., sequence_parallel_size: _Optional[int] = ...) -> None: ...
+    prefill_cudagraph_capture_token_sizes: _containers.RepeatedScalarFieldContainer[int]
+    decode_cudagraph_capture_request_sizes: _containers.RepeatedScalarFieldContainer[int]
+    max_decode_cudagraph_capture_tokens: int
+    def __init__(self, profile: _Optional[str] = ..., model: _Optional[str] = ..., engine_id: _Optional[str] = ..., rank: _Optional[int] = ..., num_blocks: _Optional[int] = ..., null_block: _Optional[int] = ..., kv_groups: _Optional[_Iterable[_Union[KvGroup, _Mapping]]] = ..., slot_dtype: _Optional[str] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_tracked_requests: _Optional[int] = ..., num_spec_tokens: _Optional[int] = ..., async_spec: bool = ..., order: _Optional[str] = ..., decode_threshold: _Optional[int] = ..., graph_rule: _Optional[str] = ..., graph_mode: _Optional[str] = ..., max_cudagraph_capture_size: _Optional[int] = ..., performance_mode: _Optional[str] = ..., capture_sizes: _Optional[_Iterable[int]] = ..., layout: _Optional[str] = ..., max_prefill_batch_size: _Optional[int] = ..., merged_prefill: bool = ..., contiguous_pa: bool = ..., always_one_logit: bool = ..., graph_bypass: _Optional[str] = ..., prefill_grouping: _Optional[str] = ..., launch_cost: _Optional[int] = ..., attention_parity_tokens: _Optional[int] = ..., prefill_memory_budget: _Optional[int] = ..., head_size: _Optional[int] = ..., bucketing: _Optional[_Union[Bucketing, _Mapping]] = ..., prompt_buckets: _Optional[_Iterable[_Union[Bucket, _Mapping]]] = ..., decode_buckets: _Optional[_Iterable[_Union[Bucket, _Mapping]]] = ..., bucket_file: _Optional[str] = ..., num_kv_heads: _Optional[int] = ..., num_heads: _Optional[int] = ..., dtype_bytes: _Optional[int] = ..., fused_attention: bool = ..., pcp_size: _Optional[int] = ..., pcp_rank: _Optional[int] = ..., pcp_split: _Optional[str] = ..., dcp_size: _Optional[int] = ..., dcp_rank: _Optional[int] = ..., cp_interleave: _Optional[int] = ..., mla: bool = ..., spec_method: _Optional[str] = ..., chunked_prefill: bool = ..., sequence_parallel_size: _Optional[int] = ..., prefill_cudagraph_capture_token_sizes: _Optional[_Iterable[int]] = ..., decode_cudagraph_capture_request_sizes: _Optional[_Iterable[int]] = ..., max_decode_cudagraph_capture_tokens: _Optional[int] = ...) -> None: ...
 
 class Bucketing(_message.Message):
     __slots__ = ("strategy", "prompt_bs", "prompt_query", "prompt_ctx", "decode_bs", "decode_block", "lin_includes_max", "skip_decode_block_clamp", "slice_size", "slice_threshold")
@@ -176,20 +195,22 @@ class Bucket(_message.Message):
     def __init__(self, shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class KvGroup(_message.Message):
-    __slots__ = ("block_size", "kernel_block_size", "sliding_window", "recurrent", "num_speculative_blocks", "sharded")
+    __slots__ = ("block_size", "kernel_block_size", "sliding_window", "recurrent", "num_speculative_blocks", "sharded", "attention_chunk_size")
     BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
     KERNEL_BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
     SLIDING_WINDOW_FIELD_NUMBER: _ClassVar[int]
     RECURRENT_FIELD_NUMBER: _ClassVar[int]
     NUM_SPECULATIVE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     SHARDED_FIELD_NUMBER: _ClassVar[int]
+    ATTENTION_CHUNK_SIZE_FIELD_NUMBER: _ClassVar[int]
     block_size: int
     kernel_block_size: int
     sliding_window: int
     recurrent: bool
     num_speculative_blocks: int
     sharded: bool
-    def __init__(self, block_size: _Optional[int] = ..., kernel_block_size: _Optional[int] = ..., sliding_window: _Optional[int] = ..., recurrent: bool = ..., num_speculative_blocks: _Optional[int] = ..., sharded: bool = ...) -> None: ...
+    attention_chunk_size: int
+    def __init__(self, block_size: _Optional[int] = ..., kernel_block_size: _Optional[int] = ..., sliding_window: _Optional[int] = ..., recurrent: bool = ..., num_speculative_blocks: _Optional[int] = ..., sharded: bool = ..., attention_chunk_size: _Optional[int] = ...) -> None: ...
 
 class Request(_message.Message):
     __slots__ = ("id", "num_prompt_tokens", "num_computed_tokens", "num_scheduled_tokens", "num_output_tokens", "num_draft_tokens", "num_rejected_tokens", "block_ids")
@@ -469,12 +490,24 @@ class Restored(_message.Message):
     def __init__(self) -> None: ...
 
 class ObserveRequest(_message.Message):
-    __slots__ = ("open", "steps")
+    __slots__ = ("open", "steps", "unobserved")
     OPEN_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
+    UNOBSERVED_FIELD_NUMBER: _ClassVar[int]
     open: Open
     steps: ObservedSteps
-    def __init__(self, open: _Optional[_Union[Open, _Mapping]] = ..., steps: _Optional[_Union[ObservedSteps, _Mapping]] = ...) -> None: ...
+    unobserved: Unobserved
+    def __init__(self, open: _Optional[_Union[Open, _Mapping]] = ..., steps: _Optional[_Union[ObservedSteps, _Mapping]] = ..., unobserved: _Optional[_Union[Unobserved, _Mapping]] = ...) -> None: ...
+
+class Unobserved(_message.Message):
+    __slots__ = ("reason", "detail", "model")
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    reason: UnobservedReason
+    detail: str
+    model: str
+    def __init__(self, reason: _Optional[_Union[UnobservedReason, str]] = ..., detail: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...
 
 class ObservedSteps(_message.Message):
     __slots__ = ("restart", "num_dropped", "int32s", "notes_json")
