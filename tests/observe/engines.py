@@ -34,11 +34,15 @@ def vllm_config(config, **parallel):
         "data_parallel",
     )
     drafts = config.num_spec_tokens
+    speculation = SimpleNamespace(
+        num_speculative_tokens=drafts, method="ngram", uses_dynamic_speculative_decoding=lambda: False
+    )
     return SimpleNamespace(
         instance_id="1",
         use_v2_model_runner=False,
         lora_config=None,
-        speculative_config=SimpleNamespace(num_speculative_tokens=drafts, method="ngram") if drafts else None,
+        diffusion_config=None,
+        speculative_config=speculation if drafts else None,
         parallel_config=SimpleNamespace(
             **{f"{each}_size": 1 for each in sizes} | {"data_parallel_index": 0} | parallel
         ),

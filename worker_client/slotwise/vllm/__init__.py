@@ -1,4 +1,4 @@
-"""The adapters for vLLM. Every vLLM beside Slotwise imports this to find the plugins, so it imports nothing itself."""
+"""Slotwise inside vLLM. Every vLLM beside Slotwise imports this to find the plugins, so it imports nothing itself."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -1,0 +1,133 @@
+"""Recognising a worker's model runner, and reading the settings that it reached in warm-up."""
+
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+from slotwise.vllm.adapter.config import Settings, cache_settings, graph_settings, kv_groups
+from slotwise.vllm.adapter.shapes import FlatShapes, GaudiShapes, Shapes
+
+
+class UnknownEngineError(Exception):
+    """The engine could be read, but is of a kind that Slotwise does not model."""
+
+
+class Runner(NamedTuple):
+    name: str
+    settings: Settings
+    kv_groups: list[Settings | None]  # In vLLM's order, with None for those that are not modelled.
+    shapes: Callable[[], Shapes] | None  # None where the runner has no shape of its own to read.
+    gaps: list[str]  # What Slotwise does not model.
+
+
+def is_first_rank(worker: Any) -> bool:
+    parallel = worker.vllm_config.parallel_config
+    num_ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size * parallel.prefill_context_parallel_size
+    return bool(worker.rank % num_ranks == 0)
+
+
+def read_runner(worker: Any) -> Runner:
+    runner: Any = getattr(worker, "model_runner", None)
+    vllm_config, kind = worker.vllm_config, type(runner or worker)
+    parallel, name = vllm_config.parallel_config, f"{kind.__module__}.{kind.__qualname__}"
+    is_v2, gaps = hasattr(runner, "cudagraph_manager"), [*_gaps(vllm_config)]
+    shapes: Callable[[], Shapes] | None = None
+    if hasattr(runner, "bucketing_manager"):
+        settings, shapes = _gaudi_settings(runner), partial(GaudiShapes, runner)
+        gaps += _gaudi_gaps(runner)
+    elif is_v2 or hasattr(runner, "cudagraph_dispatcher"):
+        settings = graph_settings(vllm_config) | _flat_settings(runner, vllm_config, is_v2)
+        shapes = partial(FlatShapes, runner, is_v2, parallel.data_parallel_size > 1)
+    elif "StandaloneCPUModelRunner" in {base.__name__ for base in kind.__mro__}:  # It has no graphs, so never pads.
+        settings = graph_settings(vllm_config) | {"graph_mode": "NONE"}
+    elif name.startswith("slotwise."):  # It runs what the planner says.
+        settings = graph_settings(vllm_config)
+    else:
+        raise UnknownEngineError(f"it knows the GPU, CPU, Gaudi and Ascend model runners, and not {name}")
+    if vllm_config.diffusion_config:
+        raise UnknownEngineError("it does not model the steps of diffusion models")
+
+    settings = cache_settings(vllm_config, runner.kv_cache_config) | settings
+    # Not data_parallel_rank, which is 0 in every rank of a dense model.
+    settings["engine_id"] = f"{vllm_config.instance_id}-{parallel.data_parallel_index}"
+    groups = kv_groups(runner.kv_cache_config)
+    if parallel.prefill_context_parallel_size > 1 and settings["profile"] != "gaudi":
+        groups, shapes = [None] * len(groups), None  # This rank runs only a part of each step.
+    return Runner(name, settings, groups, shapes, gaps)
+
+
+def _flat_settings(runner: Any, vllm_config: Any, is_v2: bool) -> Settings:
+    parallel, modules = vllm_config.parallel_config, [kind.__module__ for kind in type(runner).__mro__]
+    graphs = runner.cudagraph_manager if is_v2 else runner.cudagraph_dispatcher
+    settings: Settings = {
+        "profile": "cuda-v2" if is_v2 else "cuda",
+        "graph_mode": graphs.cudagraph_mode.name if graphs else "NONE",
+    }
+    if (dcp_size := parallel.decode_context_parallel_size) > 1:
+        settings |= {"dcp_size": dcp_size, "cp_interleave": parallel.cp_kv_cache_interleave_size}
+    if is_v2:  # vllm-ascend's V2 runner dispatches as vLLM's does.
+        return settings
+    threshold = runner.reorder_batch_threshold
+    settings |= {"order": "none"} if threshold is None else {"decode_threshold": max(threshold, 1)}
+    if any(module.startswith("vllm_ascend.") for module in modules):
+        speculation, is_310p = vllm_config.speculative_config, any("._310p." in module for module in modules)
+        settings |= {
+            "profile": "ascend-310p" if is_310p else "ascend",
+            "head_size": vllm_config.model_config.get_head_size(),
+            "mla": bool(vllm_config.model_config.use_mla),
+            "spec_method": speculation.method if speculation else "",
+            "chunked_prefill": bool(vllm_config.scheduler_config.enable_chunked_prefill),
+            "sequence_parallel_size": runner._pad_for_sequence_parallelism(1),
+        }
+    return settings
+
+
+def _gaudi_settings(hpu_runner: Any) -> Settings:
+    if hpu_runner.is_pooling_model:
+        raise UnknownEngineError("on Gaudi it does not model the passes of pooling models")
+    buckets = hpu_runner.bucketing_manager
+    settings: Settings = {
+        "profile": "gaudi",
+        "graph_mode": "NONE" if hpu_runner.model_config.enforce_eager else "FULL",
+        "max_prefill_batch_size": hpu_runner.max_prefill_batch_size,
+        "merged_prefill": bool(hpu_runner.use_merged_prefill),
+        "contiguous_pa": bool(hpu_runner.use_contiguous_pa),
+    }
+    # Only lazy mode has graphs to bypass. Otherwise each shape is compiled.
+    if os.environ.get("PT_HPU_LAZY_MODE", "0") != "0":
+        limit = max(hpu_runner.max_cudagraph_capture_size, 1)  # It is 0 under enforce_eager.
+        settings |= {"graph_bypass": "with_context", "max_cudagraph_capture_size": limit}
+    if not buckets.initialized:
+        return settings | {"bucketing": {"strategy": "none"}}
+    settings["prompt_buckets"] = [[*map(int, bucket)] for bucket in buckets.prompt_buckets]
+    settings["decode_buckets"] = [[*map(int, bucket)] for bucket in buckets.decode_buckets]
+    if buckets.use_sliding_window:
+        settings["bucketing"] = {"slice_size": buckets.slice_size, "slice_threshold": buckets.slice_thld}
+    return settings
+
+
+def _gaudi_gaps(hpu_runner: Any) -> Iterator[str]:
+    has_windows = getattr(hpu_runner, "interleaved_sliding_window", None)
+    if has_windows or getattr(hpu_runner, "model_has_chunked_attention", False):
+        yield "Gaudi's further block lists for windowed layers: only that of full attention is counted"
+
+
+def _gaps(vllm_config: Any) -> Iterator[str]:
+    model, parallel = vllm_config.model_config, vllm_config.parallel_config
+    if vllm_config.lora_config:
+        yield "LoRA, whose graphs may differ from those expected"
+    if model.is_multimodal_model or model.is_encoder_decoder:
+        yield "encoders: their passes and their padding are not counted"
+    if speculation := vllm_config.speculative_config:
+        yield "the drafter: its own passes are not counted"
+        if speculation.method == "ngram_gpu" or getattr(speculation, "enable_adaptive_verification", False):
+            yield "drafts that the runner trims: they are counted as scheduled, so padding is understated"
+        if getattr(speculation, "enable_adaptive_verification", False):
+            yield "adaptive verification, whose decode graphs have other sizes than those expected"
+        if speculation.uses_dynamic_speculative_decoding():
+            yield "dynamic speculation: only the decode graphs for the most drafts are expected"
+    if parallel.data_parallel_size > 1:
+        yield "the dummy passes that keep data-parallel ranks in step: only the padding of real steps is counted"
+    if parallel.prefill_context_parallel_size > 1:
+        yield "vLLM's prefill context parallelism: shapes are counted as if one rank ran each step, and blocks are not"
