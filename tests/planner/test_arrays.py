@@ -50,6 +50,13 @@ def test_kernel_blocks_expand_the_table_and_leave_the_slots():
     assert result.slot_mapping.tolist() == [[5 * 32 + 8]]
 
 
+def test_chunked_local_attention_reads_only_the_blocks_of_its_chunk():
+    planner = embedded(kv_groups=[{"block_size": 4, "attention_chunk_size": 8}])
+    plan = planner.plan(step(new("A", 13, 13, 1, [1, 2, 3, 4])))
+    assert plan.counts.to_dict()["kv_blocks"]["decode"] == 2
+    assert plan.batches[0].block_table[0][0, :5].tolist() == [0, 0, 3, 4, 0]
+
+
 def test_blocks_behind_a_sliding_window_are_hidden_and_may_be_reused():
     planner = embedded(kv_groups=[{"block_size": 4, "sliding_window": 6}])
     plan = planner.plan(step(new("A", 20, 13, 2, [0, 7, 8, 9]), new("B", 1, 0, 1, [7])))

@@ -1,6 +1,8 @@
 """The `slotwise` command. Each command imports what it needs when it runs, so that `--help` is quick."""
 
 import logging
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
@@ -14,8 +16,18 @@ app = typer.Typer(
 )
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"slotwise {version('slotwise')}")
+        raise typer.Exit
+
+
 @app.callback()
-def _log_warnings() -> None:
+def _before_any_command(
+    _: Annotated[
+        bool, typer.Option("--version", help="Print the version and exit.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
     logging.basicConfig(format="slotwise: warning: %(message)s")
 
 

@@ -48,13 +48,13 @@ class DenseTable:
 
     def __init__(self, config: Config, group: int, array: Int32s) -> None:
         kv_group = config.kv_groups[group]
-        self._window = kv_group.sliding_window or 0
+        self._window = kv_group.sliding_window or 0, kv_group.attention_chunk_size or 0
         num_filled = np.zeros(len(array), np.int32)  # Past this, each row is padding already.
         block_size, factor = config.tokens_per_block[group], kv_group.kernel_blocks_per_block
-        self._arguments = group, block_size, factor, self._window, pad_block(config, group), array, num_filled
+        self._arguments = group, block_size, factor, *self._window, pad_block(config, group), array, num_filled
 
     def fill(self, state: StateArrays, batch: FlatBatch, idx_mapping: Int32s) -> None:
-        context_lens = batch._context_lens().copy() if self._window else idx_mapping  # Unused without a window.
+        context_lens = batch._context_lens().copy() if any(self._window) else idx_mapping  # Else unused.
         if not _gather(state.block_ids, state.num_blocks, idx_mapping, context_lens, *self._arguments):
             raise WireError("names rows that this worker's tables do not have", "plan")
 
@@ -69,6 +69,7 @@ def _gather(
     block_size: int,
     factor: int,
     sliding_window: int,
+    chunk_size: int,
     pad: int,
     table: Int32s,
     num_filled: Int32s,
@@ -83,7 +84,7 @@ def _gather(
             if not 0 <= fixed_row < num_blocks.shape[1] or num_blocks[group, fixed_row] * factor > table.shape[1]:
                 return False
             end = num_blocks[group, fixed_row]
-            first = min(first_visible_column(context_lens[row], sliding_window, block_size), end)
+            first = min(first_visible_column(context_lens[row], sliding_window, chunk_size, block_size), end)
             _expand(block_ids[group, fixed_row], first, end, factor, table[row])
         for column in range(first * factor):
             table[row, column] = pad

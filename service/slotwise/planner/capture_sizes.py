@@ -1,4 +1,4 @@
-"""The token counts for which vLLM captures graphs."""
+"""The sizes for which vLLM captures graphs."""
 
 from collections.abc import Iterable
 
@@ -24,6 +24,17 @@ def whole_decodes(sizes: tuple[int, ...], decode_query_len: int) -> tuple[int, .
     """Round each size up to whole decode requests, and drop those that then pass the largest."""
     rounded = (-(-size // decode_query_len) * decode_query_len for size in sizes)
     return at_most(rounded, max(sizes, default=0))
+
+
+def decode_request_sizes(sizes: tuple[int, ...], decode_query_len: int, max_num_seqs: int) -> tuple[int, ...]:
+    """The request counts that vLLM 0.34 and later derive from a list of token counts."""
+    counts = (size // decode_query_len for size in whole_decodes(sizes, decode_query_len))
+    return capped(counts, max_num_seqs)
+
+
+def capped(sizes: Iterable[int], cap: int) -> tuple[int, ...]:
+    """Sizes above the cap are captured at the cap, so that the loads below it keep their graph."""
+    return tuple(sorted({min(size, cap) for size in sizes} - {0}))
 
 
 def at_most(sizes: Iterable[int], cap: int) -> tuple[int, ...]:

@@ -8,18 +8,19 @@ from pydantic import Field, StrictBool, StrictInt, ValidationInfo, field_validat
 from slotwise.planner import limits
 from slotwise.planner.buckets.settings import Bucket, Bucketing, Capacity
 from slotwise.planner.buckets.warmed import generate_decode_buckets, generate_prompt_buckets
-from slotwise.planner.capture_sizes import at_most, default_capture_sizes
+from slotwise.planner.capture_sizes import at_most, capped, decode_request_sizes, default_capture_sizes
 from slotwise.planner.config_checks import check_config, entries_per_request
 from slotwise.planner.errors import ConfigError, brief
 from slotwise.planner.kernel_blocks import with_kernel_blocks
 from slotwise.planner.kv_group import KVGroup
-from slotwise.planner.profiles import PROFILES, foreign_settings
+from slotwise.planner.profiles import PROFILES, TWO_LIST_SETTINGS, foreign_settings
 from slotwise.planner.schema import Label, Natural, Positive, Section, sent_if_set
 
 AnyConfig = TypeVar("AnyConfig", bound="Config")
 Order = Literal["three_region", "four_region", "decode_first", "sorted", "none"]
 CPSize = Annotated[Positive, Field(le=limits.MAX_CP_SIZE)]
 Dimension = Annotated[Positive, Field(le=limits.MAX_ATTENTION_DIMENSION)]
+Sizes = Annotated[tuple[Positive, ...], Field(max_length=limits.MAX_CAPTURE_SIZE)]
 Buckets = Annotated[
     tuple[tuple[Positive, Positive, Natural], ...], Field(max_length=limits.MAX_BUCKETS, fail_fast=True)
 ]
@@ -110,9 +111,10 @@ class Config(Section):
     )
     max_cudagraph_capture_size: Positive | None = None
     performance_mode: Literal["balanced", "interactivity", "throughput"] = "balanced"
-    capture_sizes: Annotated[tuple[Positive, ...], Field(max_length=limits.MAX_CAPTURE_SIZE)] = Field(
-        default_factory=_default_capture_sizes, validate_default=True
-    )
+    capture_sizes: Sizes = Field(default_factory=_default_capture_sizes, validate_default=True)
+    prefill_cudagraph_capture_token_sizes: Sizes | None = None
+    decode_cudagraph_capture_request_sizes: Sizes | None = None
+    max_decode_cudagraph_capture_tokens: Positive | None = None
 
     max_prefill_batch_size: Annotated[Positive, Field(le=limits.MAX_NUM_SEQS)] = 1
     merged_prefill: StrictBool = False
@@ -154,7 +156,20 @@ class Config(Section):
         It leaves out what the layout does not use, so a sidecar need know only the settings that matter.
         """
         implied = ["layout"] if self.layout == PROFILES[self.profile]["layout"] else []
+        implied += ["capture_sizes"] if self.has_two_graph_lists else TWO_LIST_SETTINGS
         return self.model_dump(mode="json", exclude={*foreign_settings(self.layout), *implied})
+
+    @property
+    def has_two_graph_lists(self) -> bool:
+        """Whether decodes have graph sizes of their own, in requests, as in vLLM 0.34 and later."""
+        return (self.prefill_cudagraph_capture_token_sizes, self.decode_cudagraph_capture_request_sizes) != (None, None)
+
+    @property
+    def decode_graph_token_sizes(self) -> tuple[int, ...]:
+        """The list of decode graphs in tokens, within the token budgets."""
+        budget = min(self.max_num_batched_tokens, self.max_decode_cudagraph_capture_tokens or limits.INT32_MAX)
+        counts = capped(self.decode_cudagraph_capture_request_sizes or (), budget // self.decode_query_len)
+        return tuple(count * self.decode_query_len for count in counts)
 
     @property
     def capacity(self) -> Capacity:
@@ -241,4 +256,26 @@ class Config(Section):
     @model_validator(mode="after")
     def _settings_agree(self) -> "Config":
         check_config(self)
+        if self.has_two_graph_lists:
+            self._resolve_graph_lists()
         return self
+
+    def _resolve_graph_lists(self) -> None:
+        """As in vLLM, a list that is not given follows from the default sizes, and `capture_sizes` is their union."""
+        resolved, given = vars(self), self.capture_sizes  # The model is frozen, so this writes past its guard.
+        defaults = _default_capture_sizes(resolved | {"max_cudagraph_capture_size": None})
+        prefill, decode = self.prefill_cudagraph_capture_token_sizes, self.decode_cudagraph_capture_request_sizes
+        if decode is None:
+            decode = decode_request_sizes(defaults, self.decode_query_len, self.max_num_seqs)
+        if self.graph_mode == "NONE":
+            prefill = decode = ()
+        prefill = at_most(defaults if prefill is None else prefill, self.max_num_batched_tokens)
+        resolved["prefill_cudagraph_capture_token_sizes"] = prefill
+        resolved["decode_cudagraph_capture_request_sizes"] = at_most(decode, self.max_num_seqs)
+        union = tuple(sorted({*self.decode_graph_token_sizes, *prefill}))
+        resolved["capture_sizes"] = self.decode_graph_token_sizes if self.graph_mode == "FULL_DECODE_ONLY" else union
+        clash = "cannot be combined with the prefill and decode sizes, as in vLLM; give only those"
+        if "capture_sizes" in self.model_fields_set and given not in (union, self.capture_sizes):
+            raise ConfigError(clash, "capture_sizes")
+        if self.max_cudagraph_capture_size not in (None, max(self.capture_sizes, default=None)):
+            raise ConfigError(clash, "max_cudagraph_capture_size")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from slotwise.planner import limits
 from slotwise.planner.errors import ConfigError
 from slotwise.planner.kv_group import KVGroup
-from slotwise.planner.profiles import PROFILES, foreign_settings
+from slotwise.planner.profiles import PROFILES, TWO_LIST_SETTINGS, foreign_settings
 
 if TYPE_CHECKING:
     from slotwise.planner.config import Config
@@ -25,6 +25,7 @@ def check_config(config: Config) -> None:
     else:
         _check_context_parallelism(config)
         _check_acl(config)
+        _check_graph_lists(config)
     _check_indices_fit(config)
     _check_memory_is_bounded(config)
 
@@ -36,7 +37,7 @@ def entries_per_request(kv_groups: tuple[KVGroup, ...], max_model_len: int, cp_s
 
 def _check_padded(config: Config) -> None:
     group, *others = config.kv_groups
-    if others or group.sliding_window or group.recurrent or group.kernel_blocks_per_block > 1:
+    if others or not group.is_full_attention or group.kernel_blocks_per_block > 1:
         problem = "the padded layout takes one group of full attention, with no kernel block size of its own"
         raise ConfigError(problem, "kv_groups")
     if config.contiguous_pa and config.num_blocks >= limits.MAX_BLOCK_LIST_ENTRIES:
@@ -89,6 +90,14 @@ def _check_acl(config: Config) -> None:
     if config.uses_acl and (config.max_batch_len + config.max_num_seqs) * config.cp_size > limits.MAX_LOCAL_KV_LENS:
         problem = f"times {config.cp_size} ranks is above the limit of {limits.MAX_LOCAL_KV_LENS}"
         raise ConfigError(problem, "max_num_batched_tokens")
+
+
+def _check_graph_lists(config: Config) -> None:
+    for name in (name for name in TWO_LIST_SETTINGS if getattr(config, name) is not None):
+        if config.graph_rule != "v2":
+            raise ConfigError("belongs to vLLM's V2 runner, so it needs profile cuda-v2 or graph_rule v2", name)
+        if not config.has_two_graph_lists:
+            raise ConfigError("needs the prefill or the decode sizes beside it", name)
 
 
 def _check_indices_fit(config: Config) -> None:

@@ -16,9 +16,14 @@ class KVGroup(Section):
     block_size: Positive = 16
     kernel_block_size: Positive | None = None
     sliding_window: Positive | None = None
+    attention_chunk_size: Positive | None = None
     recurrent: StrictBool = False
     num_speculative_blocks: Annotated[Natural, Field(le=limits.MAX_SPEC_TOKENS)] = 0
     sharded: StrictBool = sent_if_set(True)
+
+    @property
+    def is_full_attention(self) -> bool:
+        return not (self.sliding_window or self.attention_chunk_size or self.recurrent)
 
     @property
     def kernel_blocks_per_block(self) -> int:
@@ -35,7 +40,9 @@ class KVGroup(Section):
         return -(-needed // alignment) * alignment
 
     @model_validator(mode="after")
-    def _kernel_blocks_divide(self) -> "KVGroup":
+    def _settings_agree(self) -> "KVGroup":
+        if self.attention_chunk_size and (self.sliding_window or self.recurrent):
+            raise ConfigError("cannot be given together with sliding_window or recurrent", "attention_chunk_size")
         if self.block_size % (self.kernel_block_size or 1):
             raise ConfigError(
                 f"{self.kernel_block_size} does not divide block_size {self.block_size}", "kernel_block_size"

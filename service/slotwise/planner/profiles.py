@@ -32,11 +32,18 @@ PROFILES: Mapping[str, Mapping[str, Any]] = {
     "ascend-310p": _ASCEND | {"graph_rule": "acl_310p", "slot_dtype": "int32"},
 }
 
+# The graph sizes of vLLM 0.34 and later.
+TWO_LIST_SETTINGS = (
+    "prefill_cudagraph_capture_token_sizes",
+    "decode_cudagraph_capture_request_sizes",
+    "max_decode_cudagraph_capture_tokens",
+)
 LAYOUT_SETTINGS: Mapping[str, tuple[str, ...]] = {
     "flat": (
         "graph_rule",
         "performance_mode",
         "capture_sizes",
+        *TWO_LIST_SETTINGS,
         "pcp_size",
         "pcp_rank",
         "pcp_split",

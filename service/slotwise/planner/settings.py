@@ -27,6 +27,7 @@ class Settings(NamedTuple):
     num_shards: Int32s  # [num_kv_groups]
     block_sizes: Int32s  # [num_kv_groups] Over all shards; 0 for a group without per-token slots.
     sliding_windows: Int32s  # [num_kv_groups], 0 for none.
+    chunk_sizes: Int32s  # [num_kv_groups], 0 for none.
     table_widths: Int32s  # [num_kv_groups]
 
 
@@ -64,6 +65,7 @@ def settings_of(config: Config) -> Settings:
         num_shards=np.array([group.num_shards(config.cp_size) for group in groups], np.int32),
         block_sizes=np.where([group.recurrent for group in groups], 0, config.tokens_per_block).astype(np.int32),
         sliding_windows=np.array([group.sliding_window or 0 for group in groups], np.int32),
+        chunk_sizes=np.array([group.attention_chunk_size or 0 for group in groups], np.int32),
         table_widths=np.array(config.table_widths, np.int32),
     )
 

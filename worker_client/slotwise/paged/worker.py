@@ -89,7 +89,7 @@ def _require_support(model: PagedModel, planner: Planner) -> None:
     config = planner.config
     group = config.kv_groups[0]
     lacking = {
-        "kv_groups": len(config.kv_groups) > 1 or group.recurrent or group.sliding_window,
+        "kv_groups": len(config.kv_groups) > 1 or not group.is_full_attention,
         "num_spec_tokens": config.num_spec_tokens,
         "pcp_size": config.pcp_size > 1,
         "dcp_size": config.dcp_size > 1,

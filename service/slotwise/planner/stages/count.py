@@ -19,11 +19,13 @@ ByPhase = tuple[int, int, int]
 def count_blocks(step: Columns, settings: Settings, phases: UInt8s) -> ByPhase:
     """The KV blocks that attention reads in the flat layout, on each rank."""
     blocks = (0, 0, 0)
-    for block_size, window in zip(settings.block_sizes, settings.sliding_windows):  # noqa: B905 - Numba has no strict.
+    for group, block_size in enumerate(settings.block_sizes):
+        window, chunk_size = settings.sliding_windows[group], settings.chunk_sizes[group]
         for index in range(len(step.rows) if block_size else 0):
             context = context_len(step, index)
             last = (context + step.num_scheduled_tokens[index] - 1) // block_size
-            blocks = _add(blocks, phases[index], last - first_visible_column(context, window, block_size) + 1)
+            first = first_visible_column(context, window, chunk_size, block_size)
+            blocks = _add(blocks, phases[index], last - first + 1)
     return blocks
 
 

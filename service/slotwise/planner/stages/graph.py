@@ -30,15 +30,20 @@ class Dispatcher:
         self._query_len = query_len = config.decode_query_len
         sizes = config.capture_sizes
         rounded = whole_decodes(sizes, query_len)
-        if config.graph_rule == "v1" and "FULL" in config.graph_mode:
+        if config.has_two_graph_lists:
+            most_tokens = config.max_num_seqs * config.max_model_len
+            sizes = at_most(config.prefill_cudagraph_capture_token_sizes or (), most_tokens)
+            rounded = config.decode_graph_token_sizes
+        elif config.graph_rule == "v1" and "FULL" in config.graph_mode:
             sizes = rounded = rounded or at_most([query_len], max(sizes, default=0))
         elif config.uses_acl:  # A size that the worker did not name has no graph.
             sizes = tuple(size for size in sizes if size % config.sequence_parallel_size == 0)
             rounded = tuple(size for size in sizes if size % query_len == 0)
-        self._largest_size = max(sizes, default=0)
         self._has_decode_graphs = config.graph_mode in ("FULL_AND_PIECEWISE", "FULL_DECODE_ONLY")
-        self._decode_sizes = at_most(rounded, config.max_num_seqs * query_len) if self._has_decode_graphs else ()
-        self._general_sizes = () if config.graph_mode == "FULL_DECODE_ONLY" else sizes
+        self.decode_sizes = at_most(rounded, config.max_num_seqs * query_len) if self._has_decode_graphs else ()
+        self.general_sizes = () if config.graph_mode == "FULL_DECODE_ONLY" else sizes
+        has_own_list = config.has_two_graph_lists and not self.general_sizes
+        self._largest_size = max(self.decode_sizes if has_own_list else sizes, default=0)
         self._general_mode: GraphMode = "FULL" if config.graph_mode == "FULL" else "PIECEWISE"
 
     def dispatch(self, num_tokens: int, uniform_decode: bool, state_allows_graph: bool = True) -> Shape:
@@ -47,15 +52,15 @@ class Dispatcher:
             num_tokens, uniform_decode = self._query_len, True
         if not state_allows_graph and self._config.capture_sizes:
             return self._eager(num_tokens, uniform_decode, "attention_state")
-        if uniform_decode and (size := _smallest_fit(self._decode_sizes, num_tokens)):
+        if uniform_decode and (size := _smallest_fit(self.decode_sizes, num_tokens)):
             return Shape("FULL", num_tokens, size, size // self._query_len, True, None)
-        if size := _smallest_fit(self._general_sizes, num_tokens):
+        if size := _smallest_fit(self.general_sizes, num_tokens):
             return self._general(num_tokens, size, uniform_decode)
         return self._eager(num_tokens, uniform_decode, self._why_eager(num_tokens, uniform_decode))
 
     def thresholds(self) -> list[int]:
         """Loads above one of these, and up to the next, all run in the same graph or for the same reason in none."""
-        sizes = {*self._decode_sizes, *self._general_sizes, self._largest_size, self._config.max_batch_len}
+        sizes = {*self.decode_sizes, *self.general_sizes, self._largest_size, self._config.max_batch_len}
         return sorted(sizes - {0})
 
     def follow(self, agreed: Agreed, own: Shape, num_tokens: int) -> Shape:
@@ -73,9 +78,9 @@ class Dispatcher:
         if mode == "FULL" and self._has_decode_graphs:
             if not own.uniform_decode:
                 raise StepError("FULL graphs take only uniform decodes, and this step is none", "agreed.graph_mode")
-            if size in self._decode_sizes:
+            if size in self.decode_sizes:
                 return Shape("FULL", num_tokens, size, size // self._query_len, True, None)
-        elif mode == self._general_mode and size in self._general_sizes:
+        elif mode == self._general_mode and size in self.general_sizes:
             return self._general(num_tokens, size, own.uniform_decode)
         raise StepError(f"no {mode} graph of {size} tokens is captured", "agreed.num_tokens")
 
@@ -85,10 +90,16 @@ class Dispatcher:
         fullest = self.dispatch(num_reqs * self._query_len, True)
         if fullest.graph_mode != "NONE" or config.graph_mode == "NONE":
             return ()
+        remedy = (
+            f"{fullest.num_tokens_after_padding} to capture_sizes and raise any max_cudagraph_capture_size to match"
+        )
+        if config.has_two_graph_lists and self._has_decode_graphs:
+            remedy = f"{num_reqs} to decode_cudagraph_capture_request_sizes and raise any cap on them to match"
+        elif config.has_two_graph_lists:
+            remedy = f"{fullest.num_tokens} to prefill_cudagraph_capture_token_sizes and raise any cap on them to match"
         return (
             f"the fullest decode batch ({num_reqs} requests, {fullest.num_tokens} tokens) has no graph "
-            f"({fullest.reason}), so the busiest steps run eagerly: lower max_num_seqs, or add "
-            f"{fullest.num_tokens_after_padding} to capture_sizes and raise any max_cudagraph_capture_size to match",
+            f"({fullest.reason}), so the busiest steps run eagerly: lower max_num_seqs, or add {remedy}",
         )
 
     def _general(self, num_tokens: int, size: int, uniform_decode: bool) -> Shape:
@@ -101,7 +112,7 @@ class Dispatcher:
         return Shape("NONE", num_tokens, size, None, uniform_decode, reason)
 
     def _why_eager(self, num_tokens: int, uniform_decode: bool) -> Reason:
-        if not self._config.capture_sizes:
+        if not self._config.capture_sizes or (self._config.has_two_graph_lists and not self._largest_size):
             return "graphs_disabled"
         if num_tokens > self._largest_size:
             return "above_max_capture_size"
@@ -132,6 +143,8 @@ def agree(config: Config, proposals: Sequence[Shape]) -> list[Agreed]:
         return [Agreed(max(each.num_tokens_after_padding for each in proposals), mode)] * len(proposals)
     largest = max(each.num_tokens for each in proposals)
     common = dispatch(config, largest, all(each.uniform_decode for each in proposals))
+    if common.graph_mode == "NONE":  # Under two lists, the largest load may have had a decode graph only.
+        return [Agreed(each.num_tokens, "NONE") for each in proposals]
     return [Agreed(common.num_tokens_after_padding, common.graph_mode)] * len(proposals)
 
 

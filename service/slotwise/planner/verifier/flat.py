@@ -112,5 +112,7 @@ def _blocks_read(group: KVGroup, cp_size: int, row: Row) -> int:
     if group.recurrent:
         return 0
     oldest = max(row.positions.start - group.sliding_window + 1, 0) if group.sliding_window else 0
+    if group.attention_chunk_size:
+        oldest = row.positions.start // group.attention_chunk_size * group.attention_chunk_size
     span = group.block_size * (cp_size if group.sharded else 1)
     return row.positions[-1] // span - oldest // span + 1

@@ -24,9 +24,11 @@ def verify_shape(config: Config, rows: list[Row], batch: FlatBatch) -> None:
     if mode != "NONE":
         require(mode in config.graph_mode, f"graph_mode: {config.graph_mode} captures no {mode} graph")
         rounded = decode_graph or (config.graph_rule == "v1" and "FULL" in config.graph_mode)
-        require(
-            _is_captured(config, size, query_len if rounded else 1), f"shape: no graph of {size} tokens is captured"
-        )
+        if config.has_two_graph_lists:
+            is_captured = _is_listed(config, size, decode_graph)
+        else:
+            is_captured = _is_captured(config, size, query_len if rounded else 1)
+        require(is_captured, f"shape: no graph of {size} tokens is captured")
     if mode == "FULL":
         padded_reqs = size // query_len if decode_graph else min(size, config.max_num_seqs)
         require(padded_reqs <= config.max_num_seqs, f"shape: no decode graph of {size} tokens is captured")
@@ -40,6 +42,17 @@ def verify_shape(config: Config, rows: list[Row], batch: FlatBatch) -> None:
             fits = fits and row.scheduled == row.drafts + 1
         if not fits:
             raise VerificationError(f"request {row.id!r}: graph_mode: may not run in a decode graph")
+
+
+def _is_listed(config: Config, size: int, decode_graph: bool) -> bool:
+    if not decode_graph:
+        return size in (config.prefill_cudagraph_capture_token_sizes or ())
+    num_reqs, rest = divmod(size, 1 + config.num_spec_tokens)
+    budget = min(config.max_num_batched_tokens, config.max_decode_cudagraph_capture_tokens or config.max_batch_len)
+    most = budget // (1 + config.num_spec_tokens)
+    return not rest and any(
+        min(count, most) == num_reqs for count in config.decode_cudagraph_capture_request_sizes or ()
+    )
 
 
 def _is_captured(config: Config, size: int, multiple: int) -> bool:
