@@ -10,6 +10,7 @@ import shutil
 import sys
 import tempfile
 from functools import cache
+from importlib import metadata
 from pathlib import Path
 
 ENVIRONMENT = {
@@ -39,6 +40,19 @@ MODEL = {
     "max_position_embeddings": 1 << 20,
     "vocab_size": 32000,
 }
+
+
+def vllm_release():
+    """The installed release, such as (0, 36), or None. It does not import vLLM."""
+    try:
+        return tuple(map(int, metadata.version("vllm").split(".")[:2]))
+    except metadata.PackageNotFoundError:
+        return None
+
+
+# Release 0.34 dropped the V1 runner, and split the capture sizes into two lists.
+HAS_V1_RUNNER = (0, 0) < (vllm_release() or (0, 0)) < (0, 34)
+HAS_TWO_GRAPH_LISTS = (vllm_release() or (0, 0)) >= (0, 34)
 
 
 @cache
@@ -100,12 +114,14 @@ def _stub_device():
 
     # isort: split
     from triton.runtime.interpreter import InterpretedFunction
-    from vllm.v1.worker import block_table
     from vllm.v1.worker.gpu import buffer_utils
 
     InterpretedFunction.__getitem__ = lambda kernel, grid: _no_launch
-    # V1's one kernel sits behind a Python launcher, which is part of the launch.
-    block_table._COMPUTE_SLOT_MAPPING_KERNEL.__class__.__call__ = _no_launch
+    if HAS_V1_RUNNER:
+        from vllm.v1.worker import block_table
+
+        # V1's one kernel sits behind a Python launcher, which is part of the launch.
+        block_table._COMPUTE_SLOT_MAPPING_KERNEL.__class__.__call__ = _no_launch
     # A GPU reads V2's pinned buffers in place. The fallback would add a copy to each write.
     buffer_utils.is_uva_available = lambda: True
 
@@ -127,16 +143,25 @@ def _join_groups(store):
         distributed.initialize_model_parallel()
 
 
-def vllm_config(stream_config, v2):
-    """vLLM's config for the engine that a stream was recorded from."""
+def vllm_config(stream_config, v2=True, compilation=None):
+    """vLLM's config for the engine that a stream was recorded from.
+
+    `compilation` is what a user would give as `--compilation-config`. It replaces the stream's graph settings.
+    """
+    if not (v2 or HAS_V1_RUNNER):
+        raise ValueError("This release of vLLM has no V1 runner")
     folder = set_up()
     from vllm import config, envs
 
     envs.disable_envs_cache()
-    os.environ["VLLM_USE_V2_MODEL_RUNNER"] = str(int(v2))
+    if HAS_V1_RUNNER:
+        os.environ["VLLM_USE_V2_MODEL_RUNNER"] = str(int(v2))
     # As an engine does once it has started. Otherwise each step would parse variables again.
     envs.enable_envs_cache()
     max_model_len = stream_config["max_model_len"]
+    num_drafts = stream_config.get("num_spec_tokens")
+    # This drafter needs no model, and the V2 runner can build it.
+    drafter = {"method": "ngram_gpu", "num_speculative_tokens": num_drafts, "prompt_lookup_max": 3}
     return config.VllmConfig(
         model_config=config.ModelConfig(
             model=str(folder), skip_tokenizer_init=True, dtype="float32", max_model_len=max_model_len
@@ -144,6 +169,7 @@ def vllm_config(stream_config, v2):
         cache_config=config.CacheConfig(
             block_size=stream_config["kv_groups"][0]["block_size"],
             enable_prefix_caching=stream_config["prefix_caching"],
+            **_given(stream_config, "prefix_match_unit", "mamba_cache_mode"),
         ),
         scheduler_config=config.SchedulerConfig(
             max_model_len=max_model_len,
@@ -151,8 +177,20 @@ def vllm_config(stream_config, v2):
             max_num_seqs=stream_config["max_num_seqs"],
             max_num_batched_tokens=stream_config["max_num_batched_tokens"],
             async_scheduling=stream_config["async_scheduling"],
+            **_given(stream_config, "async_scheduling_depth", "long_prefill_token_threshold", "policy"),
         ),
+        speculative_config=config.SpeculativeConfig(**drafter) if num_drafts else None,
         compilation_config=config.CompilationConfig(
-            cudagraph_mode=stream_config["graph_mode"], cudagraph_capture_sizes=list(stream_config["capture_sizes"])
+            **(_compilation(stream_config) if compilation is None else compilation)
         ),
     )
+
+
+def _given(stream_config, *names):
+    return {name: stream_config[name] for name in names if stream_config.get(name) is not None}
+
+
+def _compilation(stream_config):
+    lists = _given(stream_config, "prefill_cudagraph_capture_token_sizes", "decode_cudagraph_capture_request_sizes")
+    lists = lists or {"cudagraph_capture_sizes": stream_config["capture_sizes"]}
+    return {"cudagraph_mode": stream_config["graph_mode"], **{name: list(sizes) for name, sizes in lists.items()}}
