@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 from slotwise.analysis.files import Line, json_objects
 from slotwise.client import Config
+from slotwise.planner.capture_sizes import decode_request_sizes
 from slotwise.planner.errors import ConfigError, FileError, StepError, brief
-from slotwise.planner.profiles import PROFILES, foreign_settings
+from slotwise.planner.profiles import PROFILES, TWO_LIST_SETTINGS, foreign_settings
 from slotwise.planner.step import Step
 
 VERSION = 1
+_ONE_LIST_SETTINGS = ("capture_sizes", "max_cudagraph_capture_size")
 
 
 class NumberedStep(NamedTuple):
@@ -58,7 +60,30 @@ def overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> Con
         kept["kv_groups"] = config.kv_groups  # The recorded block ids mean nothing under another size.
     if overrides.keys() & {"bucketing", "bucket_file"}:  # The header's own buckets would win over these.
         kept |= dict.fromkeys(("bucket_file", "prompt_buckets", "decode_buckets"))
+    if any(overrides.get(name) is not None for name in TWO_LIST_SETTINGS):  # A single stored list would clash.
+        kept |= dict.fromkeys(_ONE_LIST_SETTINGS)
+    elif config.has_two_graph_lists and not overrides.keys() & set(TWO_LIST_SETTINGS):
+        return _two_lists_overridden(config, kept | dict.fromkeys(_ONE_LIST_SETTINGS), overrides)
     return Config.from_dict({**kept, **overrides})
+
+
+def as_two_lists(config: Config) -> dict[str, Any]:
+    """The settings that vLLM 0.34 and later make of a single list of capture sizes."""
+    decode = decode_request_sizes(config.capture_sizes, config.decode_query_len, config.max_num_seqs)
+    lists = {"prefill_cudagraph_capture_token_sizes": config.capture_sizes}
+    return dict.fromkeys(_ONE_LIST_SETTINGS) | lists | {"decode_cudagraph_capture_request_sizes": decode}
+
+
+def _two_lists_overridden(stored: Config, kept: dict[str, Any], overrides: Mapping[str, Any]) -> Config:
+    """Another runner gets the union of the stored lists. A user's single list is split, as the engine would do."""
+    has_own_sizes = bool(overrides.keys() & set(_ONE_LIST_SETTINGS))
+    settings = kept | dict.fromkeys(TWO_LIST_SETTINGS) | dict(overrides)
+    one_list = Config.from_dict(settings)
+    if one_list.layout != "flat":
+        return one_list
+    if one_list.graph_rule != "v2":
+        return one_list if has_own_sizes else Config.from_dict(settings | {"capture_sizes": stored.capture_sizes})
+    return Config.from_dict({**kept, **overrides, **(as_two_lists(one_list) if has_own_sizes else {})})
 
 
 @contextmanager

@@ -23,14 +23,20 @@ def tune(
     profile: Annotated[
         str | None, flag("profile", "cuda (a trace's default), cuda-v2, gaudi, ascend or ascend-310p.")
     ] = None,
+    vllm: Annotated[
+        str | None, flag("vllm", "The release to fit for, such as 0.36. Default: the input's; for a trace, 0.33.")
+    ] = None,
     config: ConfigFile = None,
     gaudi_env: GaudiEnv = False,
     model: Annotated[str | None, flag("model", "Take only this model's recordings and histograms.")] = None,
     budget: Annotated[int | None, flag("budget", "The most shapes. Default: as many as now.", **_COUNT)] = None,
-    prompt_budget: Annotated[int | None, flag("prompt-budget", "The most prompt buckets.", **_COUNT)] = None,
-    decode_budget: Annotated[int | None, flag("decode-budget", "The most decode buckets.", **_COUNT)] = None,
+    prompt_budget: Annotated[
+        int | None, flag("prompt-budget", "The most prompt buckets or prefill sizes.", **_COUNT)
+    ] = None,
+    decode_budget: Annotated[int | None, flag("decode-budget", "The most decode buckets or sizes.", **_COUNT)] = None,
     max_capture_size: Annotated[
-        int | None, flag("max-capture-size", "The largest size to allow. Default: as now.", min=1, max=MAX_CAPTURE_SIZE)
+        int | None,
+        flag("max-capture-size", "The largest graph, in tokens. Default: as now.", min=1, max=MAX_CAPTURE_SIZE),
     ] = None,
     no_graph_cost: Annotated[
         int, flag("no-graph-cost", "What a pass without a graph costs, in padding tokens.", min=0, max=INT32_MAX)
@@ -53,23 +59,25 @@ def tune(
     from slotwise.analysis.tuning import engine_file, fit
     from slotwise.analysis.tuning.check import check, check_lines
     from slotwise.analysis.tuning.inputs import read_inputs
+    from slotwise.analysis.tuning.release import has_two_lists
     from slotwise.analysis.tuning.text import print_tuning
     from slotwise.views.activity import Activity
     from slotwise.views.tuning import tuning_section
 
     files, settings = files or [], read_settings(config, gaudi_env) | ({"profile": profile} if profile else {})
     with reporting():
+        two_lists = None if vllm is None else has_two_lists(vllm)
         if checked:
-            if out or html or not (files or config or profile or gaudi_env):
+            if out or html or not (files or config or profile or gaudi_env or vllm):
                 raise ConfigError("writes nothing, and needs --config or an input to compare with", "--check")
-            result = check(checked, files, settings, model)
+            result = check(checked, files, settings, model, two_lists)
             print(json.dumps(result) if as_json else "\n".join(check_lines(checked, result)))
             raise typer.Exit(0 if result["matches"] else 1)
         if not files or not out:
             raise ConfigError("needs an input and --out, as in: slotwise tune recording.jsonl --out shapes.txt")
         if warm_up_s is not None and not math.isfinite(warm_up_s * MAX_BUCKETS):
             raise ConfigError("must be a finite number", "--warm-up-seconds")
-        inputs = read_inputs(files, settings, model)
+        inputs = read_inputs(files, settings, model, two_lists)
         others = [config, *map(Path, files), *(Path(part.name) for parts in inputs.workers for part in parts)]
         with engine_file.writing(out):
             require_writable(out, *others)

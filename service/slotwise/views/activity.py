@@ -3,10 +3,12 @@
 import copy
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from operator import add
 from typing import NamedTuple
 
 from slotwise.planner.batch import Reason
+from slotwise.planner.buckets.settings import ceil_div
 from slotwise.planner.config import Config
 from slotwise.planner.counts import COMPOSITIONS, PADDING_CAUSES, PHASES, causes_of
 from slotwise.planner.outline import FlatPass, Outline, PaddedPass
@@ -43,8 +45,8 @@ class Activity:
         self.timeline = Timeline(window_s)
         self.num_steps = 0
         self.is_timed = False
-        self.capture_sizes = _captured(config) if config.layout == "flat" else []
-        self.uses = {kind: Uses({}, {}) for kind in (["flat"] if config.layout == "flat" else ["prefill", "decode"])}
+        self.warmed = _warmed(config)
+        self.uses = {kind: Uses({}, {}) for kind in self.warmed}
         self.num_unlisted = 0  # Passes whose shape came after the limit.
         self.most_padded: Outline | None = None
         self._most_padding = -1
@@ -121,14 +123,40 @@ class Activity:
             self._passes[graph_mode, reason, None, False] += 1
             if reason and reason not in _TOO_LARGE:
                 return
+            kind, need = self._list_of(graph_mode), num_tokens
+            if kind == "requests":
+                need, size = (ceil_div(tokens, self.config.decode_query_len) for tokens in (num_tokens, size))
+                if reason and not each.uniform_decode:  # No decode graph of any size would take it.
+                    return
             # Those without a graph come in every size, so they are kept by the next power of two.
-            shape, num_blocks = (1 << (num_tokens - 1).bit_length() if reason else size,), 0
-            uses = self.uses["flat"][bool(reason)]
+            shape, num_blocks = (1 << (need - 1).bit_length() if reason else size,), 0
+            uses = self.uses[kind][bool(reason)]
         passes, tokens, blocks = uses.get(shape, (0, 0, 0))
         if passes or len(uses) < MAX_SHAPES:
             uses[shape] = passes + 1, tokens + num_tokens, blocks + num_blocks
         else:
             self.num_unlisted += 1
+
+    def _list_of(self, graph_mode: GraphMode) -> str:
+        """The list that a flat pass ran in or missed. A decode that is too large for its own falls to the tokens."""
+        if "requests" in self.uses and (graph_mode == "FULL" or "tokens" not in self.uses):
+            return "requests"
+        return "tokens" if "tokens" in self.uses else "flat"
+
+
+def _warmed(config: Config) -> dict[str, Sequence[Dimensions]]:
+    """Each list of shapes that the config uses. Two lists of graphs go by what their sizes count."""
+    if config.layout == "padded":
+        return {"prefill": config.prompt_buckets, "decode": config.decode_buckets}
+    if not config.has_two_graph_lists:
+        return {"flat": _captured(config)}
+    dispatcher = Dispatcher(config)
+    lists: dict[str, Sequence[Dimensions]] = {}
+    if config.graph_mode != "FULL_DECODE_ONLY":
+        lists["tokens"] = [(size,) for size in dispatcher.general_sizes]
+    if config.graph_mode in ("FULL_AND_PIECEWISE", "FULL_DECODE_ONLY"):
+        lists["requests"] = [(size // config.decode_query_len,) for size in dispatcher.decode_sizes]
+    return lists
 
 
 def _captured(config: Config) -> list[Dimensions]:

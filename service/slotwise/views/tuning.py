@@ -5,6 +5,16 @@ from typing import Any
 
 Report = Mapping[str, Any]  # What `slotwise tune --json` prints.
 
+_LABELS = {
+    "prefill_cudagraph_capture_token_sizes": "prefill token sizes",
+    "decode_cudagraph_capture_request_sizes": "decode request sizes",
+}
+
+
+def label(name: str) -> str:
+    """What a person reads for one of the report's keys."""
+    return _LABELS.get(name) or name.replace("_", " ")
+
 
 def tuning_section(report: Report) -> dict[str, Any]:
     """What templates/tuning.html takes."""
@@ -13,7 +23,7 @@ def tuning_section(report: Report) -> dict[str, Any]:
         for name in _curve_names(report)
     }
     tables = {"split": describe_split(report), "comparison": comparison(report), "curve_table": curve_table(report)}
-    return {**report, **tables, "curve_lines": lines, "how_to_apply": how_to_apply(report)}
+    return {**report, **tables, "curve_lines": lines, "how_to_apply": how_to_apply(report), "terms": terms_of(report)}
 
 
 def describe_split(report: Report) -> str:
@@ -28,13 +38,18 @@ def how_to_apply(report: Report) -> str:
     return f"To use the new shapes{'' if report['helps'] else ' all the same'}, {where}:"
 
 
+def terms_of(report: Report) -> list[str]:
+    """What a user must know before using the line that applies the shapes."""
+    return [report[key] for key in ("releases", "clashes") if key in report]
+
+
 def comparison(report: Report) -> dict[str, list[tuple[str, str, str]]]:
     """For each title, rows of a name, the value before and the value after."""
     before, after = report["before"], report["after"]
 
     def rows(key: str, show: Callable[[Any], str]) -> list[tuple[str, str, str]]:
         return [
-            (name.replace("_", " "), show(before[key][name]) if name in before[key] else "", show(value))
+            (label(name), show(before[key][name]) if name in before[key] else "", show(value))
             for name, value in after[key].items()
         ]
 

@@ -13,6 +13,7 @@ MAX_CHIPS = 200
 _MAX_LINES = 40
 _MAX_MISSES = 24
 _NUM_COSTLIEST = 4
+_BUCKETS = ("prefill", "decode")
 
 
 class Chip(NamedTuple):
@@ -31,7 +32,7 @@ class Cost(NamedTuple):
 
 
 class Usage(NamedTuple):
-    kind: str  # flat, prefill or decode
+    kind: str  # prefill or decode for buckets; flat for a single list of graphs, or tokens and requests for two.
     num_used: int
     num_unused: int
     num_missed: int  # Shapes, as the two before.
@@ -42,16 +43,11 @@ class Usage(NamedTuple):
 
 
 def usage_of(activity: Activity) -> list[Usage]:
-    config = activity.config
-    shapes: dict[str, Sequence[Dimensions]] = {
-        "flat": activity.capture_sizes,
-        "prefill": config.prompt_buckets,
-        "decode": config.decode_buckets,
-    }
-    return [_usage(kind, shapes[kind], uses) for kind, uses in activity.uses.items()]
+    query_len = activity.config.decode_query_len
+    return [_usage(kind, activity.warmed[kind], uses, query_len) for kind, uses in activity.uses.items()]
 
 
-def _usage(kind: str, warmed: Sequence[Dimensions], uses: Uses) -> Usage:
+def _usage(kind: str, warmed: Sequence[Dimensions], uses: Uses, decode_query_len: int) -> Usage:
     """Its cost does not grow with the number of warmed shapes."""
     used: Counter[Dimensions] = Counter()
     for shape, use in uses.warmed.items() if warmed else ():
@@ -73,8 +69,8 @@ def _usage(kind: str, warmed: Sequence[Dimensions], uses: Uses) -> Usage:
     lines = sorted(nlargest(_MAX_LINES, lines, key=lambda line: sum(each.passes for each in line[1])))
     num_hidden = len(warmed) + len(missed) - sum(len(line) for _, line in lines)
 
-    ran = [*uses.warmed.items(), *(() if kind == "flat" else uses.missed.items())]
-    costs = (_cost(kind, shape, *use) for shape, use in ran)
+    ran = [*uses.warmed.items(), *(uses.missed.items() if kind in _BUCKETS else ())]
+    costs = (_cost(kind, shape, decode_query_len, *use) for shape, use in ran)
     padded = [cost for cost in costs if cost.padding_tokens or cost.padding_blocks]
     tokens, blocks = sum(cost.padding_tokens for cost in padded), sum(cost.padding_blocks for cost in padded)
     costliest = nlargest(
@@ -86,8 +82,8 @@ def _usage(kind: str, warmed: Sequence[Dimensions], uses: Uses) -> Usage:
     return Usage(kind, len(used), num_unused, len(missed), sum(missed.values()), lines, num_hidden, costliest)
 
 
-def _cost(kind: str, shape: Dimensions, passes: int, tokens: int, blocks: int) -> Cost:
-    rows, query, width = (1, shape[0], 0) if kind == "flat" else shape
+def _cost(kind: str, shape: Dimensions, decode_query_len: int, passes: int, tokens: int, blocks: int) -> Cost:
+    rows, query, width = shape if kind in _BUCKETS else (shape[0], decode_query_len if kind == "requests" else 1, 0)
     slots, entries = passes * rows * query, passes * width * (rows if kind == "prefill" else 1)
     return Cost(
         shape, passes, slots - tokens, 1 - tokens / slots, entries - blocks, 1 - blocks / entries if entries else 0

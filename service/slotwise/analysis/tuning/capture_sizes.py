@@ -1,4 +1,4 @@
-"""The capture sizes with the least cost for a load, by dynamic programming."""
+"""The capture sizes with the least cost for a load, by dynamic programming, where one list serves all batches."""
 
 import math
 from typing import NamedTuple
@@ -47,11 +47,11 @@ def fit_capture_sizes(load: ShapeHistogram, budget: int, no_graph_cost: int, max
         eager_costs = (passes * (tokens + -tokens % config.sequence_parallel_size + no_graph_cost)).cumsum()
         held[index], eager[index] = passes.cumsum()[last_held], eager_costs[-1] - eager_costs[last_held]
     is_rung = np.isin(sizes, list(ladder))
-    chosen = _cheapest_chain(padded, held, eager.sum(0), is_rung, min(max(budget, len(ladder)), len(sizes) - 1))
+    chosen = cheapest_chain(padded, held, eager.sum(0), is_rung, min(max(budget, len(ladder)), len(sizes) - 1))
     return [int(sizes[at]) for at in chosen]
 
 
-def _cheapest_chain(padded: Grid, held: Grid, beyond: Grid, is_rung: Grid, budget: int) -> list[int]:
+def cheapest_chain(padded: Grid, held: Grid, beyond: Grid, is_rung: Grid, budget: int) -> list[int]:
     """`costs[count, end]` is the least for the loads up to size `end`, if that is the last of `count` sizes."""
     costs = np.full((budget + 1, len(is_rung)), np.inf)
     previous = np.zeros(costs.shape, np.int32)

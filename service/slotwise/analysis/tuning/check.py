@@ -5,24 +5,34 @@ from pathlib import Path
 from typing import Any
 
 from slotwise.analysis.tuning.engine_file import read_record
-from slotwise.analysis.tuning.fitted_for import differences, fitted_for
+from slotwise.analysis.tuning.fitted_for import NUM_LISTS, differences, fitted_for
+from slotwise.analysis.tuning.graph_lists import DECODE, PREFILL
 from slotwise.analysis.tuning.inputs import naming, read_inputs
+from slotwise.analysis.tuning.release import for_release
 from slotwise.client import Config
 from slotwise.planner.errors import brief, field_name
+from slotwise.planner.profiles import TWO_LIST_SETTINGS
 
 # What a trace would have settled. Any other setting that is left out has its default, as it would in a worker.
 _FROM_RECORD = ("profile", "num_blocks", "max_model_len")
 
 
-def check(path: Path, sources: Sequence[str], settings: dict[str, Any], model: str | None) -> dict[str, Any]:
+def check(
+    path: Path, sources: Sequence[str], settings: dict[str, Any], model: str | None, two_lists: bool | None
+) -> dict[str, Any]:
     """The other config is the inputs', or without any the one that `settings` make."""
     with naming(path):
         record = read_record(path)
     assumed = [] if sources else [name for name in _FROM_RECORD if name in record and settings.get(name) is None]
     if sources:
-        config = read_inputs(sources, settings, model).config
+        config = read_inputs(sources, settings, model, two_lists).config
     else:
-        config = Config.from_dict({"num_blocks": 1} | settings | {name: record[name] for name in assumed})
+        settings = {"num_blocks": 1} | settings | {name: record[name] for name in assumed}
+        names_sizes = any(settings.get(name) is not None for name in ("capture_sizes", PREFILL, DECODE))
+        if two_lists is None and record.get(NUM_LISTS) == 2 and not names_sizes:  # Then nothing tells the release.
+            two_lists = Config.from_dict(settings | dict.fromkeys(TWO_LIST_SETTINGS)).graph_rule == "v2" or None
+            assumed += [NUM_LISTS] if two_lists else []
+        config = Config.from_dict(for_release(settings, two_lists, Config.from_dict))
     changed = differences(record, fitted_for(config))
     return {
         "version": 1,

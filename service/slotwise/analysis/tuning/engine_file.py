@@ -10,13 +10,15 @@ from typing import Any
 
 from slotwise.analysis.files import json_object, read_text
 from slotwise.analysis.tuning.fit import Shapes
-from slotwise.analysis.tuning.fitted_for import fitted_for
+from slotwise.analysis.tuning.fitted_for import NUM_LISTS, fitted_for
+from slotwise.analysis.tuning.graph_lists import DECODE, PREFILL
 from slotwise.planner.config import Config
 from slotwise.planner.errors import ConfigError, FileError, brief
 
 VERSION = 1
 _RECORD = "# slotwise tune: "
-_SIZES_KEY = "cudagraph_capture_sizes"
+# Each list of sizes, by its name in a config, and its key in vLLM's compilation config.
+_KEYS = {"capture_sizes": "cudagraph_capture_sizes", PREFILL: PREFILL, DECODE: DECODE}
 # The pad strategy turns slicing on even with a file. Under any other it is off, so this is always safe to say.
 _NO_SLICING = "VLLM_HPU_FSDPA_SLICE_ENABLED=false"
 
@@ -33,7 +35,7 @@ def write_shapes(path: Path, config: Config, shapes: Shapes) -> None:
             lines = [_RECORD + json.dumps(record), f"# Load this with {_NO_SLICING}.", *_bucket_lines(shapes)]
             path.write_text("\n".join(lines) + "\n")
         else:
-            sizes = {_SIZES_KEY: shapes["capture_sizes"]}
+            sizes = _compilation_config(shapes)
             record_path(path).write_text(f"{_RECORD}{json.dumps(record | sizes)}\n")
             path.write_text(json.dumps(sizes) + "\n")
 
@@ -49,15 +51,15 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def apply_line(path: Path, shapes: Shapes) -> str:
-    if "capture_sizes" in shapes:
-        return shlex.join(["--compilation-config", json.dumps({_SIZES_KEY: shapes["capture_sizes"]})])
+    if sizes := _compilation_config(shapes):
+        return shlex.join(["--compilation-config", json.dumps(sizes)])
     return f"export VLLM_BUCKETING_FROM_FILE={shlex.quote(str(path.absolute()))} {_NO_SLICING}"
 
 
 def read_record(path: Path) -> dict[str, Any]:
     """The settings that the file was fitted for."""
     text = read_text(path)
-    sizes = json_object(text).get(_SIZES_KEY, []) if text.lstrip().startswith("{") else None
+    sizes = _sizes_in(json_object(text)) if text.lstrip().startswith("{") else None
     if sizes is not None:
         text = read_text(record_path(path)) if record_path(path).exists() else ""
     line = next((line for line in text.splitlines() if line.startswith(_RECORD)), None)
@@ -67,12 +69,21 @@ def read_record(path: Path) -> dict[str, Any]:
     record = json_object(line.removeprefix(_RECORD))
     if record.get("version") != VERSION:
         raise FileError(f"version: {brief(record.get('version'))} is not supported; this release reads {VERSION}")
-    if record.get(_SIZES_KEY) != sizes:
+    if _sizes_in(record) != (sizes or {}):
         raise FileError(f"has other sizes than {record_path(path)} was written for")
     settings = record.get("config")
     if not isinstance(settings, dict) or "layout" not in settings:
         raise FileError(f"config: {brief(settings)} is not what `slotwise tune` records")
-    return settings
+    # Records that are older than the two lists do not say how many they have.
+    return settings if sizes is None else settings | {NUM_LISTS: len(sizes)}
+
+
+def _compilation_config(shapes: Shapes) -> dict[str, list[int]]:
+    return {key: shapes[name] for name, key in _KEYS.items() if name in shapes}
+
+
+def _sizes_in(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: fields[key] for key in _KEYS.values() if key in fields}
 
 
 def _bucket_lines(shapes: Shapes) -> Iterator[str]:

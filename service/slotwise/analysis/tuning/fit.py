@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 from slotwise.analysis.tuning.buckets import fit_decode_buckets, fit_prompt_buckets
 from slotwise.analysis.tuning.capture_sizes import fit_capture_sizes, largest_graph
+from slotwise.analysis.tuning.graph_lists import DECODE, PREFILL, num_graphs, settle_lists
 from slotwise.analysis.tuning.inputs import Inputs
 from slotwise.analysis.tuning.playback import play, with_prompts_regrouped
 from slotwise.analysis.tuning.score import score
-from slotwise.analysis.tuning.verdict import MIN_PASSES, notes_on, verdict_on
+from slotwise.analysis.tuning.verdict import MIN_PASSES, line_terms, notes_on, verdict_on
 from slotwise.analysis.tuning.worst import worst_padding
 from slotwise.planner.buckets.coverage import find_gaps
 from slotwise.planner.buckets.warmed import usable_decode_buckets, usable_prompt_buckets
@@ -16,8 +17,9 @@ from slotwise.planner.config import Config
 from slotwise.planner.errors import ConfigError, FileError
 from slotwise.views.activity import Activity
 from slotwise.views.shapes import ShapeHistogram, shape_settings
+from slotwise.views.tuning import label
 
-# Each list of shapes, by its name in a config, and the kinds of pass that run in it.
+# Each list of shapes, by its name in a config, and the kinds of pass that run in it. See also graph_lists.py.
 LISTS: dict[str, dict[str, tuple[str, ...]]] = {
     "padded": {"prompt_buckets": ("prefill",), "decode_buckets": ("decode", "drafts")},
     "flat": {"capture_sizes": ("uniform", "general")},
@@ -25,6 +27,13 @@ LISTS: dict[str, dict[str, tuple[str, ...]]] = {
 # Seconds for each shape. Both are assumed.
 WARM_UP_S = {"padded": 14.0, "flat": 0.25}
 _FEWEST_ON_CURVE, _MOST_TO_GROW = 16, 400
+# The option that limits a list on its own.
+_OWN_BUDGET = {
+    "prompt_buckets": "prompt_budget",
+    PREFILL: "prompt_budget",
+    "decode_buckets": "decode_budget",
+    DECODE: "decode_budget",
+}
 
 Shapes = dict[str, list[Any]]  # As they stand in the engine's file.
 
@@ -38,6 +47,14 @@ class Options(NamedTuple):
     warm_up_s: float | None = None
 
 
+class _Lists(NamedTuple):
+    """A config's lists of shapes, under the load to fit on."""
+
+    passes: dict[str, int]
+    unchanged: Shapes
+    fit: Callable[[str, int], list[Any]]  # Takes a list's name and its budget.
+
+
 def tune(
     inputs: Inputs, options: Options, say: Callable[[str], None], activity: Activity | None = None
 ) -> tuple[Shapes, dict[str, Any]]:
@@ -45,23 +62,20 @@ def tune(
     config, budgets = inputs.config, _budgets(inputs.config, options)
     fitted, unseen = play(inputs, {}, activity)
     scored = unseen if unseen.steps else fitted
-    passes = {
-        name: sum(cell.passes for kind in kinds for cell in fitted.cells(kind))
-        for name, kinds in LISTS[config.layout].items()
-    }
-    kept = [name for name, count in passes.items() if count < MIN_PASSES and getattr(config, name)]
-    if max(passes.values()) < MIN_PASSES:
-        found = f"{sum(passes.values())} passes in the part to fit on, where each list of shapes needs {MIN_PASSES}"
-        raise FileError(f"too little data to fit: {found}")
+    lists = (_two_graph_lists if config.has_two_graph_lists else _layouts_lists)(fitted, budgets, options)
+    kept = [name for name in budgets if name in lists.unchanged and _counts(config)[name]]
+    if max(lists.passes.values()) < MIN_PASSES:
+        found = f"{sum(lists.passes.values())} passes in the part to fit on"
+        raise FileError(f"too little data to fit: {found}, where each list of shapes needs {MIN_PASSES}")
 
     def fit(scale: float) -> Shapes:
         return {
-            name: _present(config, name) if name in kept else _fit(fitted, name, round(budget * scale), options)
-            for name, budget in budgets.items()
+            name: lists.unchanged[name] if name in lists.unchanged else lists.fit(name, round(budgets[name] * scale))
+            for name in lists.passes
         }
 
     def measure(candidate: Config, load: ShapeHistogram) -> dict[str, Any]:
-        counts = {name: len(getattr(candidate, name)) for name in budgets}
+        counts = _counts(candidate)
         each_s = WARM_UP_S[config.layout] if options.warm_up_s is None else options.warm_up_s
         sizes = {"shapes": counts, "num_shapes": sum(counts.values()), "warm_up_s": sum(counts.values()) * each_s}
         return sizes | score(candidate, load, options.no_graph_cost)
@@ -69,9 +83,9 @@ def tune(
     say("Fitting.")
     tuned = with_shapes(config, shapes := fit(1))
     for name, budget in budgets.items():
-        if name not in kept and len(getattr(tuned, name)) > budget:
-            problem = f"{budget} {name.replace('_', ' ')} cannot cover every load; {len(getattr(tuned, name))} can"
-            raise ConfigError(problem, "--budget")
+        if name not in kept and (count := _counts(tuned)[name]) > budget:
+            option = "budget" if options.budget else _OWN_BUDGET.get(name, "budget")
+            raise ConfigError(f"{budget} {label(name)} cannot cover every load; {count} can", _flag(option))
     curve = {}
     for scale in _scales(sum(budgets.values())):
         point = measure(tuned if scale == 1 else with_shapes(config, fit(scale)), scored)
@@ -95,7 +109,7 @@ def tune(
         **shapes,
     }
     report |= verdict_on(report) | {"notes": list(notes_on(report, config, _regroups(config)))}
-    return shapes, report | {"config": shape_settings(config)}
+    return shapes, report | line_terms(config, shapes) | {"config": shape_settings(config)}
 
 
 def with_shapes(config: Config, shapes: Shapes) -> Config:
@@ -110,22 +124,56 @@ def with_shapes(config: Config, shapes: Shapes) -> Config:
 
 
 def _budgets(config: Config, options: Options) -> dict[str, int]:
-    foreign = ("prompt_budget", "decode_budget") if config.layout == "flat" else ("max_capture_size",)
-    for name in (name for name in foreign if getattr(options, name)):
-        raise ConfigError(f"has no meaning for profile {config.profile}", f"--{name.replace('_', '-')}")
-    if config.layout == "flat":
-        if not largest_graph(config):
-            raise ConfigError("this config captures no graph, so it has no sizes to tune", "graph_mode")
-        return {"capture_sizes": options.budget or len(config.capture_sizes)}
-    if not config.prompt_buckets or not config.decode_buckets:  # Then as many as the device would have by default.
+    if config.layout == "flat" and not largest_graph(config):
+        raise ConfigError("this config captures no graph, so it has no sizes to tune", "graph_mode")
+    if config.layout == "padded" and not (config.prompt_buckets and config.decode_buckets):
+        # Then as many as the device would have by default.
         config = Config.from_dict(config.to_dict() | dict.fromkeys(("bucketing", *LISTS["padded"])))
-    prompt, decode = len(config.prompt_buckets), len(config.decode_buckets)
-    if options.budget:
-        if options.prompt_budget or options.decode_budget:
-            raise ConfigError("cannot be given together with --prompt-budget or --decode-budget", "--budget")
-        prompt = min(max(round(options.budget * prompt / (prompt + decode)), 1), options.budget - 1)
-        decode = options.budget - prompt
-    return {"prompt_buckets": options.prompt_budget or prompt, "decode_buckets": options.decode_budget or decode}
+    present = _counts(config)
+    _refuse_foreign(config, options, {_OWN_BUDGET.get(name) for name in present})
+    own = {name: getattr(options, _OWN_BUDGET[name]) for name in present if name in _OWN_BUDGET}
+    if not options.budget:
+        return {name: own.get(name) or count for name, count in present.items()}
+    if any(own.values()):
+        raise ConfigError("cannot be given together with --prompt-budget or --decode-budget", "--budget")
+    if len(present) == 1 or not all(present.values()):
+        return {name: options.budget if count else 0 for name, count in present.items()}
+    prompt, decode = present.values()
+    share = min(max(round(options.budget * prompt / (prompt + decode)), 1), options.budget - 1)
+    return dict(zip(present, (share, options.budget - share), strict=True))
+
+
+def _refuse_foreign(config: Config, options: Options, own_budgets: set[str | None]) -> None:
+    foreign = [name for name in ("prompt_budget", "decode_budget") if name not in own_budgets]
+    foreign += ["max_capture_size"] if config.layout == "padded" else []
+    for name in (name for name in foreign if getattr(options, name)):
+        cause = f"graph_mode {config.graph_mode}" if config.has_two_graph_lists else f"profile {config.profile}"
+        if config.layout == "flat" and not config.has_two_graph_lists and not config.uses_acl:
+            cause += " with the single list of vLLM 0.33 and older; see --vllm"
+        raise ConfigError(f"has no meaning for {cause}", _flag(name))
+
+
+def _flag(option: str) -> str:
+    return f"--{option.replace('_', '-')}"
+
+
+def _counts(config: Config) -> dict[str, int]:
+    if config.has_two_graph_lists:
+        return num_graphs(config)
+    return {name: len(getattr(config, name)) for name in LISTS[config.layout]}
+
+
+def _layouts_lists(load: ShapeHistogram, budgets: dict[str, int], options: Options) -> _Lists:
+    config, kinds = load.config, LISTS[load.config.layout]
+    passes = {name: sum(cell.passes for kind in kinds[name] for cell in load.cells(kind)) for name in budgets}
+    kept = {name: _present(config, name) for name in budgets if passes[name] < MIN_PASSES and getattr(config, name)}
+    return _Lists(passes, kept, lambda name, budget: _fit(load, name, budget, options))
+
+
+def _two_graph_lists(load: ShapeHistogram, budgets: dict[str, int], options: Options) -> _Lists:
+    lists, unchanged = settle_lists(load, budgets, options.max_capture_size, MIN_PASSES)
+    passes = {name: lists[name].passes.total() if budgets.get(name) else 0 for name in (PREFILL, DECODE)}
+    return _Lists(passes, unchanged, lambda name, budget: lists[name].fit(budget, options.no_graph_cost))
 
 
 def _fit(load: ShapeHistogram, name: str, budget: int, options: Options) -> list[Any]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from slotwise.planner.config import Config
 
+NUM_LISTS = "num_graph_lists"
 _SHARED = ("profile", "model", "max_num_seqs", "max_num_batched_tokens", "num_spec_tokens", "graph_mode")
 _BY_LAYOUT = {
     "flat": ("graph_rule", "pcp_size", "sequence_parallel_size"),
@@ -17,6 +18,10 @@ _BY_LAYOUT = {
 
 def fitted_for(config: Config) -> dict[str, Any]:
     settings = {name: getattr(config, name) for name in ("layout", *_SHARED, *_BY_LAYOUT[config.layout])}
+    if config.layout == "flat":
+        settings[NUM_LISTS] = 1 + config.has_two_graph_lists
+    if config.has_two_graph_lists:
+        settings["max_decode_cudagraph_capture_tokens"] = config.max_decode_cudagraph_capture_tokens
     if config.layout == "padded":
         settings["block_size"] = config.kv_groups[0].block_size
         settings |= config.bucketing.model_dump(include={"slice_size", "slice_threshold"})

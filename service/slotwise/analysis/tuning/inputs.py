@@ -13,7 +13,8 @@ from slotwise.analysis.recording import Recording, overridden
 from slotwise.analysis.simulator import size_to_trace
 from slotwise.analysis.traces import TraceRequest
 from slotwise.analysis.tuning.download import download, is_url
-from slotwise.analysis.tuning.fitted_for import differences, fitted_for
+from slotwise.analysis.tuning.fitted_for import NUM_LISTS, differences, fitted_for
+from slotwise.analysis.tuning.release import for_release
 from slotwise.analysis.workloads import RecordedWorkload, SimulatedWorkload, Workload, read_load
 from slotwise.planner.config import Config
 from slotwise.planner.errors import FileError, brief
@@ -42,21 +43,27 @@ class Inputs(NamedTuple):
     histograms: list[ShapeHistogram]
 
 
-def read_inputs(sources: Sequence[str], settings: dict[str, Any], model: str | None = None) -> Inputs:
-    """`settings` override each input's config. With `model`, inputs that name another are left out."""
+def read_inputs(
+    sources: Sequence[str], settings: dict[str, Any], model: str | None = None, two_lists: bool | None = None
+) -> Inputs:
+    """`settings` override each input's config. With `model`, inputs that name another are left out.
+
+    `two_lists` says whether the release to fit for has two lists of graphs. None leaves that to the inputs.
+    """
     workers: list[list[Part]] = []
     histograms: list[tuple[str, Config, ShapeHistogram]] = []
     traces: list[tuple[str, list[TraceRequest]]] = []
     for source in sources:
         if not is_url(source) and Path(source).is_dir():
-            workers += _read_folder(Path(source), settings)
+            workers += _read_folder(Path(source), settings, two_lists)
             continue
         with naming(source):
             text = download(source).decode(errors="backslashreplace") if is_url(source) else read_text(Path(source))
             if is_url(source) or _HISTOGRAM.match(text):
-                histograms += [(source, _config_of(each, settings), each) for each in _read_histograms(text)]
+                histograms += [(source, _config_of(each, settings, two_lists), each) for each in _read_histograms(text)]
             elif isinstance(load := read_load(numbered_lines(text, source)), Recording):
-                workers.append([_recorded(Path(source), load, settings, text if not Path(source).is_file() else None)])
+                piped = None if Path(source).is_file() else text
+                workers.append([_recorded(Path(source), load, settings, two_lists, piped)])
             elif len(load) < MIN_REQUESTS:
                 raise FileError(f"too little data to fit: {len(load)} requests, where {MIN_REQUESTS} are the least")
             else:
@@ -66,7 +73,9 @@ def read_inputs(sources: Sequence[str], settings: dict[str, Any], model: str | N
         histograms = [each for each in histograms if each[1].model == model]
     if traces:
         with naming(", ".join(name for name, _ in traces)):
-            config = size_to_trace(settings, [request for _, trace in traces for request in trace])
+            requests = [request for _, trace in traces for request in trace]
+            settings = for_release(settings, two_lists, partial(size_to_trace, trace=requests))
+            config = size_to_trace(settings, requests)
         sized = settings | {"num_blocks": config.num_blocks, "max_model_len": config.max_model_len}
         workers += [
             [Part(name, config, "requests", len(each), partial(_simulated, each, sized))] for name, each in traces
@@ -93,8 +102,9 @@ def _read_histograms(text: str) -> list[ShapeHistogram]:
     return [ShapeHistogram.from_dict(document)] if "needs" in document else read_shapes_document(document)
 
 
-def _config_of(histogram: ShapeHistogram, settings: dict[str, Any]) -> Config:
-    config = overridden(histogram.config.to_dict(), settings)
+def _config_of(histogram: ShapeHistogram, settings: dict[str, Any], two_lists: bool | None) -> Config:
+    config_under = partial(overridden, histogram.config.to_dict())
+    config = config_under(for_release(settings, two_lists, config_under))
     # These decide the needs themselves, which only steps could give again.
     for name, (had, wanted) in differences(fitted_for(histogram.config), fitted_for(config)).items():
         if name in ("layout", "block_size", "num_spec_tokens", "merged_prefill", "contiguous_pa", "pcp_size"):
@@ -104,7 +114,7 @@ def _config_of(histogram: ShapeHistogram, settings: dict[str, Any]) -> Config:
     return config
 
 
-def _read_folder(folder: Path, settings: dict[str, Any]) -> list[list[Part]]:
+def _read_folder(folder: Path, settings: dict[str, Any], two_lists: bool | None) -> list[list[Part]]:
     workers: dict[tuple[Any, ...], list[Part]] = {}
     for path in sorted([*folder.glob("*.jsonl"), *folder.glob("*.jsonl.gz")]):
         with naming(path):
@@ -112,7 +122,7 @@ def _read_folder(folder: Path, settings: dict[str, Any]) -> list[list[Part]]:
             if text.count("\n") < 2:  # The sidecar has only begun it.
                 logger.warning("%s: has no whole step, and is left out", path)
                 continue
-            part = _recorded(path, Recording(numbered_lines(text, path)), settings)
+            part = _recorded(path, Recording(numbered_lines(text, path)), settings, two_lists)
         workers.setdefault(tuple(getattr(part.config, name) for name in ("model", *IDENTITY)), []).append(part)
     if not workers:
         raise FileError(f"{folder}: has no recordings, whose names end in .jsonl")
@@ -121,9 +131,11 @@ def _read_folder(folder: Path, settings: dict[str, Any]) -> list[list[Part]]:
     return list({parts[0].config.engine_id or identity: parts for identity, parts in by_length}.values())
 
 
-def _recorded(path: Path, recording: Recording, settings: dict[str, Any], piped: str | None = None) -> Part:
+def _recorded(
+    path: Path, recording: Recording, settings: dict[str, Any], two_lists: bool | None, piped: str | None = None
+) -> Part:
     """A pipe can be read only once. By the second time, a live sidecar may have added to a file or deleted it."""
-    num_lines = 1 + len(recording)
+    num_lines, settings = 1 + len(recording), for_release(settings, two_lists, recording.config)
 
     def reopen(overrides: dict[str, Any]) -> Workload | None:
         if not piped and not path.exists():
@@ -147,7 +159,14 @@ def _common_config(configs: list[tuple[str, Config]]) -> Config:
     if len(models) > 1:
         raise FileError(f"the inputs have several models, {brief(models)}; choose one with --model")
     for other_name, other in configs:
-        for setting, (one, another) in differences(fitted_for(chosen), fitted_for(other)).items():
+        changed = differences(fitted_for(chosen), fitted_for(other))
+        if NUM_LISTS in changed:
+            newer, older = (name, other_name) if chosen.has_two_graph_lists else (other_name, name)
+            raise FileError(
+                f"{newer} has the prefill and decode sizes of vLLM 0.34 and later, but {older} has a single list "
+                "of capture_sizes; tune them apart, or name the release to fit for with --vllm"
+            )
+        for setting, (one, another) in changed.items():
             if setting != "num_blocks":
                 problem = f"{setting} is {brief(one)} in {name} but {brief(another)} in {other_name}"
                 apart = "one worker's recording" if name == other_name else "them apart"

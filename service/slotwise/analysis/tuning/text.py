@@ -7,7 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from slotwise.views.tuning import comparison, curve_table, describe_split, how_to_apply
+from slotwise.views.tuning import comparison, curve_table, describe_split, how_to_apply, terms_of
 
 
 def print_tuning(report: Mapping[str, Any], console: Console) -> None:
@@ -23,6 +23,8 @@ def print_tuning(report: Mapping[str, Any], console: Console) -> None:
         curve.add_row(*point)
     console.print(table, "", "Waste against the number of shapes, which --budget sets:", curve, "", sep="\n")
     console.print(report["verdict"], *report["notes"], sep="\n")
+    if terms := terms_of(report):
+        console.print("", *terms, sep="\n")
     # Not through Rich, which would wrap the line or change a path's characters.
     print(f"\nWrote {report['out']}. {how_to_apply(report)}\n{report['apply']}")
 
