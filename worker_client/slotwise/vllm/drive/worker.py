@@ -1,18 +1,19 @@
 """The paged worker, behind the interface that vLLM's engine calls."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from slotwise.client import Config, connect
 from slotwise.paged import PagedModel, PagedWorker
-from slotwise.vllm.config import cache_settings, graph_settings
+from slotwise.vllm import to_step
+from slotwise.vllm.adapter.config import cache_settings, graph_settings
+from slotwise.vllm.adapter.drive import kv_cache_layer_config, kv_cache_spec, runner_output
 from slotwise.vllm.drive import VARIABLE
 from slotwise.vllm.drive.sampling import sample
-from slotwise.vllm.steps import to_step
-from vllm.v1.kv_cache_interface import FullAttentionSpec
-from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
+from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 DEFAULT_CACHE_BYTES = 2**30
@@ -37,11 +38,7 @@ class DriveRunner:
         sampled = self._worker.execute(to_step(scheduler_output), prompts)
 
         req_ids = list(scheduler_output.num_scheduled_tokens)
-        return ModelRunnerOutput(
-            req_ids=req_ids,
-            req_id_to_index={req_id: index for index, req_id in enumerate(req_ids)},
-            sampled_token_ids=[[sampled[req_id]] if req_id in sampled else [] for req_id in req_ids],
-        )
+        return runner_output(req_ids, [[sampled[req_id]] if req_id in sampled else [] for req_id in req_ids])
 
     def _sample(self, req_id: str, position: int, logits: torch.Tensor) -> int:
         return sample(self._params[req_id], position, logits)
@@ -77,11 +74,18 @@ class DriveWorker(WorkerBase):  # type: ignore[misc]
         return ["LBNHC"]
 
     def get_kv_cache_spec(self) -> dict[str, Any]:
+        return self._describe_layers(kv_cache_spec)
+
+    def get_kv_cache_layer_configs(self) -> dict[str, Any]:
+        """An engine calls either this or `get_kv_cache_spec`."""
+        return self._describe_layers(kv_cache_layer_config)
+
+    def _describe_layers(self, describe: Callable[..., Any]) -> dict[str, Any]:
         model, block_size = self._model, self.cache_config.block_size
-        spec = FullAttentionSpec(
+        needs = describe(
             block_size=block_size, num_kv_heads=model.num_kv_heads, head_size=model.head_size, dtype=torch.float32
         )
-        return {f"layers.{layer}": spec for layer in range(model.num_layers)}
+        return {f"layers.{layer}": needs for layer in range(model.num_layers)}
 
     def determine_available_memory(self) -> int:
         return self.cache_config.kv_cache_memory_bytes or DEFAULT_CACHE_BYTES
