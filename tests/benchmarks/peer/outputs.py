@@ -4,7 +4,7 @@ import gzip
 import json
 from sys import intern
 
-from tests.benchmarks.peer.host import set_up
+from tests.benchmarks.peer.host import HAS_V1_RUNNER, set_up
 
 
 def stream_config(path):
@@ -23,6 +23,8 @@ def scheduler_outputs(path, v2):
     Token ids are made up, and sampling is greedy, which costs a runner least. Request ids are interned: a
     scheduler in the worker's process sends the same string objects at every step.
     """
+    if not (v2 or HAS_V1_RUNNER):
+        raise ValueError("This release of vLLM has no V1 runner")
     set_up()
     max_model_len = stream_config(path)["max_model_len"]
     prompt_lens, previous, outputs = {}, {}, []
@@ -68,14 +70,15 @@ def _new_request(request, prompt_len, max_model_len, v2):
 def _cached_requests(cached, all_token_ids):
     from vllm.v1.core.sched.output import CachedRequestData
 
+    resumed = {intern(each["id"]) for each in cached if each["resumed"]}
+    for_v1 = {"resumed_req_ids": resumed, "all_token_ids": all_token_ids} if HAS_V1_RUNNER else {}
     return CachedRequestData(
         req_ids=[intern(each["id"]) for each in cached],
-        resumed_req_ids={intern(each["id"]) for each in cached if each["resumed"]},
         new_block_ids=[tuple(each["new_block_ids"]) if each["new_block_ids"] else None for each in cached],
         num_computed_tokens=[each["computed"] for each in cached],
         num_output_tokens=[each["output_len"] for each in cached],
-        all_token_ids=all_token_ids,
         new_token_ids=[],
+        **for_v1,
     )
 
 

@@ -13,11 +13,14 @@ After a step, `order` is the request id of each row, and `graph` is `[mode, padd
 if nothing was scheduled.
 """
 
+from types import SimpleNamespace
+
 import numpy as np
 import torch
 
-from tests.benchmarks.peer.host import vllm_config
+from tests.benchmarks.peer.host import HAS_TWO_GRAPH_LISTS, vllm_config
 from tests.benchmarks.peer.stopwatch import Stopwatch
+from tests.vllm_host import scheduler
 
 CPU = torch.device("cpu")
 
@@ -93,7 +96,16 @@ class V2Host:
     """
 
     def __init__(self, stream_config, split=True):
-        config = _checked_config(stream_config, v2=True)
+        self._build(_checked_config(stream_config, v2=True), kv_cache_config(stream_config), split)
+
+    @classmethod
+    def of_engine(cls, config, cache):
+        """For comparing, not timing, so it takes any of vLLM's configs and KV cache configs."""
+        host = cls.__new__(cls)
+        host._build(config, cache, split=False)
+        return host
+
+    def _build(self, config, cache, split):
         from vllm.config import set_current_vllm_config
         from vllm.v1.worker.gpu import model_runner
 
@@ -101,17 +113,11 @@ class V2Host:
             self.runner = runner = model_runner.GPUModelRunner(config, CPU)
             # This builds the sampler, whose state is part of every step.
             runner.load_model(model=torch.nn.Module())
-        # These two are otherwise built with the KV cache, which needs a real model.
-        block_size = config.cache_config.block_size
-        width = model_runner.get_block_table_width(-(-runner.max_model_len // block_size), block_size)
-        runner.block_tables = model_runner.BlockTables(
-            [block_size], runner.max_num_reqs, runner.max_num_tokens, [width], CPU
-        )
-        runner.cudagraph_manager = model_runner.ModelCudaGraphManager(
-            config, CPU, config.compilation_config.cudagraph_mode, runner.decode_query_len
-        )
-        # Until graphs are captured, every step is dispatched as eager.
-        runner.cudagraph_manager._graphs_captured = True
+        # These are otherwise built with the KV cache, which needs a real model.
+        runner.kv_cache_config = cache
+        runner.block_tables = _block_tables(config, cache)
+        runner.cudagraph_manager = graph_manager(config)
+        runner.kv_block_zeroer = SimpleNamespace(zero_block_ids=lambda block_ids: None)
         self.dispatch = model_runner.dispatch_cg_and_sync_dp
         self.order, self.graph = [], None
         self.stopwatch = Stopwatch()
@@ -152,6 +158,31 @@ class V2Host:
         return batch, shape
 
 
+def graph_manager(config):
+    """The V2 runner's, as it stands once its graphs are captured."""
+    from vllm.v1.worker.gpu.cudagraph_utils import ModelCudaGraphManager
+
+    query_len = 1 + config.num_speculative_tokens
+    decodes = config.get_decode_cudagraph_query_lens(query_len) if HAS_TWO_GRAPH_LISTS else query_len
+    manager = ModelCudaGraphManager(config, CPU, config.compilation_config.cudagraph_mode, decodes)
+    # Until graphs are captured, every step is dispatched as eager.
+    manager._graphs_captured = True
+    return manager
+
+
+def _block_tables(config, cache):
+    from vllm.v1.worker.gpu import model_runner
+
+    groups, limits, length = cache.kv_cache_groups, config.scheduler_config, config.model_config.max_model_len
+    sizes = [getattr(group, "kv_cache_spec", group).block_size for group in groups]
+    if hasattr(groups[0], "block_table_width"):
+        widths = [group.block_table_width(config, length) for group in groups]
+    else:
+        spare = config.num_speculative_tokens  # A Mamba group keeps a state for each draft.
+        widths = [model_runner.get_block_table_width(-(-length // size) + spare, size) for size in sizes]
+    return model_runner.BlockTables(sizes, limits.max_num_seqs, limits.max_num_batched_tokens, widths, CPU)
+
+
 def _checked_config(stream_config, v2):
     windows = [group["sliding_window"] for group in stream_config["kv_groups"]]
     if stream_config["num_spec_tokens"] or stream_config["async_scheduling"] or windows != [None]:
@@ -160,11 +191,7 @@ def _checked_config(stream_config, v2):
 
 
 def kv_cache_config(stream_config):
-    from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheGroupSpec
-
-    block_size = stream_config["kv_groups"][0]["block_size"]
-    spec = FullAttentionSpec(block_size=block_size, num_kv_heads=1, head_size=64, dtype=torch.float32)
-    return KVCacheConfig(stream_config["num_blocks"], [], [KVCacheGroupSpec(["attention"], spec)])
+    return scheduler.kv_cache_config(stream_config["kv_groups"], stream_config["num_blocks"])
 
 
 def _finishing(req_ids):

@@ -9,13 +9,13 @@ import pytest
 from slotwise.analysis.local_sidecar import local_sidecar
 from slotwise.vllm.observe import register
 from tests.benchmarks.peer.outputs import scheduler_outputs, stream_config
-from tests.benchmarks.peer.test_peer import STREAM, make_host
+from tests.benchmarks.peer.test_peer import STREAM, each_runner, make_host
 from tests.observe.engines import settled
 
 pytestmark = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM: see tests/engine/install.sh")
 
 
-@pytest.mark.parametrize("v2", [False, True])
+@each_runner
 def test_the_graphs_and_padding_counted_are_those_that_the_runner_chose(v2, monkeypatch):
     host = make_host(v2, split=False)
     from vllm.v1.worker.worker_base import WorkerWrapperBase

@@ -6,12 +6,15 @@ from pathlib import Path
 
 import pytest
 
+from tests.benchmarks.peer.host import HAS_V1_RUNNER
 from tests.benchmarks.peer.outputs import scheduler_outputs, stream_config, stream_records
 
 pytestmark = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM: see tests/engine/install.sh")
 
 VECTORS = Path(__file__).parents[2] / "vectors" / "vllm"
 STREAM = VECTORS / "stream_preempt.jsonl.gz"
+needs_v1 = pytest.mark.skipif(not HAS_V1_RUNNER, reason="vLLM dropped its V1 runner in 0.34")
+each_runner = pytest.mark.parametrize("v2", [pytest.param(False, marks=needs_v1), True])
 
 
 def make_host(v2, split=True, stream=STREAM):
@@ -29,6 +32,7 @@ def replay(host, v2):
             yield record["expect"]
 
 
+@needs_v1
 @pytest.mark.parametrize("split", [False, True])
 def test_v1_gives_the_recorded_order_graph_and_discards_before_and_after_a_reset(split):
     host = make_host(v2=False, split=split)
@@ -51,7 +55,7 @@ def test_v2_gives_the_recorded_order_and_padding_before_and_after_a_reset(split)
         assert not host.runner.req_states.num_reqs
 
 
-@pytest.mark.parametrize("v2", [False, True])
+@each_runner
 def test_only_a_split_host_gives_the_replaced_part(v2):
     total, replaced = make_host(v2).step(scheduler_outputs(STREAM, v2)[0])
     assert 0 < replaced < total
@@ -63,4 +67,4 @@ def test_only_a_split_host_gives_the_replaced_part(v2):
 @pytest.mark.parametrize("name", ["async_spec", "hybrid"])
 def test_a_stream_that_the_hosts_would_run_wrongly_is_refused(name):
     with pytest.raises(ValueError, match="one full-attention KV group"):
-        make_host(v2=False, stream=VECTORS / f"stream_{name}.jsonl.gz")
+        make_host(v2=True, stream=VECTORS / f"stream_{name}.jsonl.gz")

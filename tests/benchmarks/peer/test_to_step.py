@@ -6,11 +6,12 @@ import pytest
 
 from slotwise.client import connect
 from slotwise.vllm import to_step
+from tests.benchmarks.peer.test_peer import needs_v1
 from tests.streams import STREAMS, load_stream, stream_path
 
 
 @pytest.mark.skipif(not find_spec("vllm"), reason="vLLM is not installed")
-@pytest.mark.parametrize(("profile", "order"), [("cuda", "order"), ("cuda-v2", "order_v2")])
+@pytest.mark.parametrize(("profile", "order"), [pytest.param("cuda", "order", marks=needs_v1), ("cuda-v2", "order_v2")])
 @pytest.mark.parametrize("name", [name for name in STREAMS if stream_path(name)])
 def test_real_outputs_give_the_recorded_order(name, profile, order):
     from tests.benchmarks.peer.outputs import scheduler_outputs
