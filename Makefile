@@ -3,11 +3,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Stubs from this release load under every protobuf that the package allows. It pins protobuf, so it lives apart.
 STUBS_VENV := .venv-stubs
-VLLM_VENV ?= .venv-vllm
+# The whole engine is tested on the newest release of vLLM, and on the last that has the V1 runner.
+VLLM_NEWEST := 0.36.0
+VLLM_V1 := 0.33.0
+VLLM_RELEASES ?= $(VLLM_NEWEST) $(VLLM_V1)
+VLLM_TESTS := $(VLLM_RELEASES:%=test-vllm-%)
 OLDEST_VENV ?= .venv-oldest
 PROTOC := $(STUBS_VENV)/bin/python -m grpc_tools.protoc -I proto slotwise/v1/planner.proto
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo install test test-oldest test-vllm bench lint stubs check-stubs
+.PHONY: demo install install-vllm test test-quick test-oldest test-engines test-vllm $(VLLM_TESTS)
+.PHONY: bench lint stubs check-stubs
 
 demo: install
 	$(BIN)/slotwise replay
@@ -16,24 +22,38 @@ install: $(VENV)/.installed
 
 test: install
 	$(BIN)/slotwise compile
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST)
+
+test-quick: install
+	$(BIN)/slotwise compile
+	$(PYTEST) -m "not slow"
 
 # Two releases of Numba would keep replacing each other's cache.
 test-oldest: export NUMBA_CACHE_DIR := $(abspath $(OLDEST_VENV))/kernels
-test-vllm bench: export NUMBA_CACHE_DIR := $(abspath $(VLLM_VENV))/kernels
-
 test-oldest: $(OLDEST_VENV)/.floors
 	$(MAKE) test VENV=$(OLDEST_VENV)
 
-test-vllm: $(VLLM_VENV)/.installed
-	$(VLLM_VENV)/bin/slotwise compile
-	$(VLLM_VENV)/bin/pytest tests/engine tests/benchmarks
+test-engines: install
+	SLOTWISE_TEST_RELEASES=1 $(BIN)/pytest tests/releases
 
-bench: $(VLLM_VENV)/.installed
-	$(VLLM_VENV)/bin/python -m tests.benchmarks.beside_vllm --plot docs/performance.png
-	$(VLLM_VENV)/bin/python -m tests.benchmarks.observing
-	$(VLLM_VENV)/bin/python -m tests.benchmarks.planner
-	$(VLLM_VENV)/bin/python -m tests.benchmarks.fleet
+# The folder of an environment's kernels. Environments that have the same Numba share one.
+kernels = $(CURDIR)/.venv-kernels/numba-$$($(1)/bin/python -c 'import numba; print(numba.__version__)')
+
+install-vllm: $(VLLM_RELEASES:%=.venv-vllm-%/.installed)
+
+test-vllm: $(VLLM_TESTS)
+
+$(VLLM_TESTS): test-vllm-%: .venv-vllm-%/.installed
+	NUMBA_CACHE_DIR="$(call kernels,$(<D))" $(<D)/bin/slotwise compile
+	NUMBA_CACHE_DIR="$(call kernels,$(<D))" $(<D)/bin/pytest tests/engine tests/benchmarks tests/releases/test_installed.py
+
+BENCH = NUMBA_CACHE_DIR="$(call kernels,$(<D))" $(<D)/bin/python -m
+bench: export SLOTWISE_BENCH_NEWEST := $(abspath .venv-vllm-$(VLLM_NEWEST))/bin/python
+bench: .venv-vllm-$(VLLM_V1)/.installed .venv-vllm-$(VLLM_NEWEST)/.installed
+	$(BENCH) tests.benchmarks.beside_vllm --plot docs/performance.png
+	$(BENCH) tests.benchmarks.observing
+	$(BENCH) tests.benchmarks.planner
+	$(BENCH) tests.benchmarks.fleet
 
 lint: $(VENV)/.lint-installed check-stubs
 	$(BIN)/ruff check .
@@ -71,6 +91,6 @@ $(STUBS_VENV)/.installed:
 	$(STUBS_VENV)/bin/pip install --quiet grpcio-tools==1.63.0 'setuptools<80'
 	touch $@
 
-$(VLLM_VENV)/.installed: tests/engine/install.sh pyproject.toml
-	PYTHON=$(PYTHON) $< $(VLLM_VENV)
+.venv-vllm-%/.installed: tests/engine/install.sh pyproject.toml
+	PYTHON=$(PYTHON) $< $(@D) $*
 	touch $@

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import httpx
 import pytest
 from hypothesis import settings
@@ -8,6 +10,41 @@ from slotwise.wire.warm_up import warm_up
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# What `make test-quick` leaves out: files and folders that start many processes, load a model, or search at length.
+SLOW = [
+    "analysis/test_commands.py",
+    "ascend/test_attention.py",
+    "ascend/test_service.py",
+    "benchmarks",
+    "deploy",
+    "engine",
+    "faults",
+    "observe/test_streams.py",
+    "padded/test_random_workloads.py",
+    "padded/test_service.py",
+    "paged/test_command.py",
+    "paged/test_real_model.py",
+    "planner/test_state_machine.py",
+    "service/test_access.py",
+    "service/test_record.py",
+    "service/test_schema.py",
+    "service/test_serve.py",
+    "transports/test_fuzz.py",
+    "transports/test_same_plans.py",
+    "transports/test_shared_memory.py",
+    "tuning/test_fitted_buckets.py",
+    "views/test_browser.py",
+]
+
+
+def pytest_collection_modifyitems(items):
+    slow = [Path(__file__).parent / name for name in SLOW]
+    if gone := [str(path) for path in slow if not path.exists()]:
+        raise pytest.UsageError(f"SLOW in tests/conftest.py names what does not exist: {', '.join(gone)}")
+    for item in items:
+        if any(map(item.path.is_relative_to, slow)):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,9 +1,11 @@
 #!/usr/bin/env bash
 # Makes a virtual environment with Slotwise and enough of vLLM to run on a CPU (about 3.4 GB).
+# The release of vLLM defaults to the newest that Slotwise supports.
 # Fails if installing Slotwise changes the version of any package that was there.
 set -euo pipefail
 
-venv=${1:?usage: install.sh VENV}
+venv=${1:?usage: install.sh VENV [RELEASE]}
+release=${2:-0.36.0}
 "${PYTHON:-python3}" -m venv "$venv"
 python=$(cd "$venv" && pwd)/bin/python
 cd "$(dirname "$0")/../.."
@@ -18,7 +20,7 @@ versions() { "$python" -m pip freeze --all --exclude slotwise | sort; }
 # uv is several times quicker, but torch comes by pip, whose settings may choose a CPU build.
 pip_install uv torch==2.13.0
 # With its dependencies, vLLM would bring another torch and its GPU libraries.
-uv_install --no-deps vllm==0.33.0
+uv_install --no-deps "vllm==$release"
 "$python" - >"$scratch/requirements" <<'PYTHON'
 from importlib.metadata import requires
 
