@@ -1,5 +1,5 @@
 # Adds the client to a worker's image: vLLM's for CUDA, or with --build-arg BASE=IMAGE vllm-gaudi's, vllm-ascend's or your own.
-ARG BASE=vllm/vllm-openai:v0.33.0
+ARG BASE=vllm/vllm-openai:v0.36.0
 FROM ${BASE}
 
 # Numba files its cache under the CPU's model, and the node's is not the builder's.

@@ -1,5 +1,5 @@
 # From the repository's root, build the worker's image with:
-#   docker build --file deploy/worker.Dockerfile --tag vllm-slotwise:v0.33.0 .
+#   docker build --file deploy/worker.Dockerfile --tag vllm-slotwise:v0.36.0 .
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
@@ -7,7 +7,7 @@ resources:
 components:
   - ../../sidecar
 images: # Put your registry in front of each new name.
-  - {name: vllm, newName: vllm-slotwise, newTag: v0.33.0}
+  - {name: vllm, newName: vllm-slotwise, newTag: v0.36.0}
   - {name: slotwise, newName: slotwise}
 patches:
   - target: {kind: Deployment, name: vllm}

@@ -5,7 +5,7 @@ resources:
   - ../vllm
   - ../../observer
 images: # Put your registry in front of each new name.
-  - {name: vllm, newName: vllm-slotwise, newTag: v0.33.0}
+  - {name: vllm, newName: vllm-slotwise, newTag: v0.36.0}
   - {name: slotwise, newName: slotwise}
 patches:
   - patch: |
