@@ -24,6 +24,8 @@ def scheduler_output(fields, prompts=None):
             cached.new_block_ids.append(tables and tuple(tables))
             cached.num_computed_tokens.append(request["num_computed_tokens"])
             cached.num_output_tokens.append(request.get("num_output_tokens", 0))
+    if prompts is not None:  # As from 0.34, which has only this format.
+        del cached.resumed_req_ids
     return SimpleNamespace(
         scheduled_new_reqs=new + resumed,
         scheduled_cached_reqs=cached,

@@ -19,7 +19,13 @@ class SlidingWindowSpec(SimpleNamespace):
     pass
 
 
+class ChunkedLocalAttentionSpec(SimpleNamespace):
+    pass
+
+
 def spec_of(group):
+    if group.attention_chunk_size:
+        return ChunkedLocalAttentionSpec(block_size=group.block_size, attention_chunk_size=group.attention_chunk_size)
     if group.sliding_window:
         return SlidingWindowSpec(block_size=group.block_size, sliding_window=group.sliding_window)
     return FullAttentionSpec(block_size=group.block_size)

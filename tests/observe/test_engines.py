@@ -7,12 +7,13 @@ from types import SimpleNamespace
 import pytest
 
 from slotwise.analysis.local_sidecar import local_sidecar
+from slotwise.planner.kv_group import KVGroup
 from slotwise.vllm.observe import register
 from slotwise.vllm.observe.engines import UnknownEngineError, recognise
 from slotwise.vllm.observe.observer import Observer
 from tests.cases import config, known, new
 from tests.commands import eventually
-from tests.observe.engines import GaudiRunner, Runner, V1Runner, observe, worker
+from tests.observe.engines import GaudiRunner, Runner, V1Runner, observe, spec_of, worker
 from tests.scheduler_outputs import scheduler_output
 
 FLAT = config(capture_sizes=[1, 2, 4, 8])
@@ -176,6 +177,32 @@ def test_trimmed_drafts_and_gaudis_window_lists_are_gaps():
     assert (len(recognise(drafting).gaps), recognise(windowed).gaps) == (1, [])
     drafting.vllm_config.speculative_config.method, windowed.model_runner.interleaved_sliding_window = "ngram_gpu", 512
     assert ("trims" in recognise(drafting).gaps[1], "windowed" in recognise(windowed).gaps[0]) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("setting", "gap"),
+    [
+        ({"enable_adaptive_verification": True}, "adaptive verification"),
+        ({"uses_dynamic_speculative_decoding": lambda: True}, "dynamic speculation"),
+    ],
+)
+def test_drafts_of_varying_length_are_a_gap(setting, gap):
+    engine = worker(config(num_spec_tokens=2))
+    vars(engine.vllm_config.speculative_config).update(setting)
+    assert recognise(engine).gaps[-1].startswith(gap)
+
+
+def test_the_standalone_cpu_runner_has_no_graphs_and_no_padding(counted):
+    engine = worker(FLAT, type("StandaloneCPUModelRunner", (Runner,), {}))
+    rises = counted(engine, ([new("a", 3, 0, 3, [1])], repr))
+    assert pick(rises, "forward", "padding_tokens") == {"forward_passes_total NONE graphs_disabled": 1}
+
+
+def test_gaudi_counts_the_group_of_full_attention_and_not_a_chunked_one_before_it():
+    engine = worker(PADDED, GaudiRunner)
+    chunked = SimpleNamespace(kv_cache_spec=spec_of(KVGroup(block_size=4, attention_chunk_size=8)))
+    engine.model_runner.kv_cache_config.kv_cache_groups.insert(0, chunked)
+    assert recognise(engine).kept_groups == [1]
 
 
 def test_a_runner_whose_shapes_cannot_be_read_is_modelled_and_not_disturbed(counted, caplog):

@@ -2,11 +2,14 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from slotwise.client import Step, StepError, connect
 from slotwise.vllm import to_step
+from slotwise.vllm.adapter.outputs import listed_columns
+from slotwise.vllm.adapter.releases import NEWEST, OLDEST
 from tests.cases import embedded, known, new
 from tests.scheduler_outputs import scheduler_output
 from tests.streams import STREAMS, load_stream, stream_path
@@ -42,6 +45,47 @@ def test_a_prompt_of_embeddings_has_their_length():
     output = scheduler_output({"requests": [new("a", 9, 0, 4, [2])]})
     output.scheduled_new_reqs[0].prompt_token_ids, output.scheduled_new_reqs[0].prompt_embeds = None, [[0.5]] * 4
     assert embedded().plan(to_step(output)).batches[0].discard_mask.tolist() == [False]
+
+
+def test_a_prompt_of_embeddings_keeps_its_length_when_the_computed_ones_are_cut_off():
+    output = scheduler_output({"requests": [new("a", 5, 4, 1, [2, 3])]}, {})
+    vars(output.scheduled_new_reqs[0]).update(prompt_token_ids=None, prompt_embeds=[[0.5]], prompt_len=5)
+    _, outputs, _, _, prompts = listed_columns(output)
+    assert (prompts, outputs) == ({0: 5}, [0])
+
+
+@pytest.mark.parametrize(
+    ("holder", "name"),
+    [
+        (lambda output: output, "scheduled_cached_reqs"),
+        (lambda output: output, "finished_req_ids"),
+        (lambda output: output, "scheduled_spec_decode_tokens"),
+        (lambda output: output.scheduled_cached_reqs, "num_output_tokens"),
+        (lambda output: output.scheduled_new_reqs[0], "block_ids"),
+    ],
+)
+def test_an_output_that_lacks_a_name_is_refused_with_the_release_and_the_supported_range(holder, name, monkeypatch):
+    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__="0.99.1"))
+    output = scheduler_output({"requests": [new("a", 2, 0, 2, [2])]})
+    delattr(holder(output), name)
+    with pytest.raises(StepError, match=f"supports vLLM {OLDEST} to {NEWEST}, and cannot read vLLM 0.99.1: .*'{name}'"):
+        to_step(output)
+
+
+@pytest.mark.parametrize(
+    "changed",
+    [
+        {"num_scheduled_tokens": ["a"]},
+        {"finished_req_ids": None},
+        {"scheduled_new_reqs": 1},
+        {"scheduled_spec_decode_tokens": [[1]]},
+    ],
+)
+def test_an_output_whose_field_has_another_type_is_refused(changed):
+    output = scheduler_output({"requests": [new("a", 2, 0, 2, [2])]})
+    vars(output).update(changed)
+    with pytest.raises(StepError, match="scheduler_output: Slotwise supports vLLM"):
+        to_step(output)
 
 
 def test_the_step_is_not_changed_by_what_the_runner_does_to_the_output():

@@ -78,8 +78,9 @@ def _flat_settings(runner: Any, vllm_config: Any, is_v2: bool) -> Settings:
             "mla": bool(vllm_config.model_config.use_mla),
             "spec_method": speculation.method if speculation else "",
             "chunked_prefill": bool(vllm_config.scheduler_config.enable_chunked_prefill),
-            "sequence_parallel_size": runner._pad_for_sequence_parallelism(1),
         }
+        if hasattr(runner, "_pad_for_sequence_parallelism"):  # From 0.32 vLLM's runner does not pad for this.
+            settings["sequence_parallel_size"] = runner._pad_for_sequence_parallelism(1)
     return settings
 
 
@@ -121,9 +122,10 @@ def _gaps(vllm_config: Any) -> Iterator[str]:
         yield "encoders: their passes and their padding are not counted"
     if speculation := vllm_config.speculative_config:
         yield "the drafter: its own passes are not counted"
-        if speculation.method == "ngram_gpu" or getattr(speculation, "enable_adaptive_verification", False):
+        is_adaptive = getattr(speculation, "enable_adaptive_verification", False)  # From 0.28.
+        if speculation.method == "ngram_gpu" or is_adaptive:
             yield "drafts that the runner trims: they are counted as scheduled, so padding is understated"
-        if getattr(speculation, "enable_adaptive_verification", False):
+        if is_adaptive:
             yield "adaptive verification, whose decode graphs have other sizes than those expected"
         if speculation.uses_dynamic_speculative_decoding():
             yield "dynamic speculation: only the decode graphs for the most drafts are expected"
