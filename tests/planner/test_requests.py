@@ -107,3 +107,22 @@ def test_a_plan_outlives_later_steps_but_an_unread_block_table_does_not(target):
     assert (first.req_ids, first.batches[0].slot_mapping.tolist()) == (["A"], [[12, 13]])
     with pytest.raises(StalePlanError):
         _ = first.batches[0].block_table
+
+
+def three_steps_in_flight():
+    planner = embedded(num_spec_tokens=1, async_spec=True, async_scheduling_depth=3)
+    planner.plan(step(new("A", 4, 4, 2, [1, 2, 3], output=1, draft=1)))
+    return planner
+
+
+def test_at_async_depth_three_the_drafts_of_two_steps_may_be_rejected():
+    planner = three_steps_in_flight()
+    planner.plan(step(known("A", 6, 2, output=3, draft=1, rejected=1)))
+    assert batch(planner, known("A", 8, 2, output=5, draft=1, rejected=2))["positions"] == [6, 7]
+
+
+def test_at_async_depth_three_a_step_without_drafts_does_not_excuse_the_rejected_count():
+    planner = three_steps_in_flight()
+    planner.plan(step(known("A", 6, 1, output=3, rejected=1)))
+    with pytest.raises(StepError, match="num_rejected_tokens: is required"):
+        planner.plan(step(known("A", 7, 1, output=4)))

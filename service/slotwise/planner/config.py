@@ -99,6 +99,7 @@ class Config(Section):
     )
     num_spec_tokens: Annotated[Natural, Field(le=limits.MAX_SPEC_TOKENS)] = 0
     async_spec: StrictBool = False
+    async_scheduling_depth: Annotated[StrictInt, Field(ge=2, le=limits.MAX_ASYNC_DEPTH)] = 2
     spec_method: Label = sent_if_set("")
     chunked_prefill: StrictBool = sent_if_set(True)
     sequence_parallel_size: CPSize = sent_if_set(1)

@@ -16,6 +16,7 @@ class Settings(NamedTuple):
     max_model_len: int
     num_spec_tokens: int
     async_spec: bool
+    max_older_drafts: int  # The most drafts that a request can have in flight from before the last step.
     num_blocks: int
     null_block: int  # -1 for none.
     num_regions: int  # 0 for the orders that have none.
@@ -54,6 +55,7 @@ def settings_of(config: Config) -> Settings:
         max_model_len=config.max_model_len,
         num_spec_tokens=config.num_spec_tokens,
         async_spec=config.async_spec,
+        max_older_drafts=config.async_spec * (config.async_scheduling_depth - 2) * config.num_spec_tokens,
         num_blocks=config.num_blocks,
         null_block=-1 if config.null_block is None else config.null_block,
         num_regions=_NUM_REGIONS[config.order],

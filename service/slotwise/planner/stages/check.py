@@ -71,14 +71,19 @@ def _check_counts(step: Columns, settings: Settings, last_num_draft_tokens: Int3
 
         rejected, admission = step.num_rejected_tokens[index], step.admission[index]
         in_flight = last_num_draft_tokens[row] if settings.async_spec and admission == RUNNING else 0
+        # Earlier steps are not remembered, so any request past its prompt may still have drafts in flight from them.
+        older = settings.max_older_drafts if admission != RESUMED and computed > step.num_prompt_tokens[index] else 0
         if rejected == ABSENT:
             if in_flight:
                 return faults.REJECTED_MISSING, index, 0, 0, in_flight
+            if older and admission == RUNNING:
+                return faults.OLDER_REJECTED_MISSING, index, 0, 0, 0
         elif rejected and not settings.async_spec:
             return faults.REJECTED_UNEXPECTED, index, 0, rejected, 0
         else:
             # A request seen for the first time may have a past elsewhere, as in a stateless call.
-            max_rejected = min(settings.num_spec_tokens if admission == NEW else in_flight, max(computed - 1, 0))
+            max_rejected = older + (settings.num_spec_tokens if admission == NEW else in_flight)
+            max_rejected = min(max_rejected, max(computed - 1, 0))
             if not 0 <= rejected <= max_rejected:
                 return faults.BAD_REJECTED, index, 0, rejected, max_rejected
 

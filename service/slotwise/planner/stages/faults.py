@@ -19,6 +19,7 @@ Finding = tuple[int, int, int, int, int]
     TOO_MANY_TOKENS,
     BAD_DRAFTS,
     REJECTED_MISSING,
+    OLDER_REJECTED_MISSING,
     REJECTED_UNEXPECTED,
     BAD_REJECTED,
     PAST_MODEL_LEN,
@@ -33,7 +34,7 @@ Finding = tuple[int, int, int, int, int]
     TOO_MANY_PADDED_TOKENS,
     TOO_MANY_LISTED_BLOCKS,
     DECODE_AFTER_PREFILL,
-) = range(27)
+) = range(28)
 NOTHING = SOUND, 0, 0, 0, 0
 
 # Field and problem. "blocks" stands for whichever of block_ids and new_block_ids the request sent.
@@ -58,6 +59,10 @@ _MESSAGES = {
     REJECTED_MISSING: (
         "num_rejected_tokens",
         "is required under async_spec, since the request had {bound} drafts in the step before",
+    ),
+    OLDER_REJECTED_MISSING: (
+        "num_rejected_tokens",
+        "is required of every request past its prompt when async_scheduling_depth is above 2; send 0 for none",
     ),
     REJECTED_UNEXPECTED: ("num_rejected_tokens", "is {value}, but without async_spec the computed count is exact"),
     BAD_REJECTED: ("num_rejected_tokens", "{value} is outside 0 to {bound}, the drafts that can have been rejected"),
