@@ -70,6 +70,12 @@ spec:
           labels: {severity: info}
           annotations:
             summary: "No worker is attached to Slotwise in {{ $labels.pod }}."
+        - alert: SlotwiseEngineNotObserved
+          expr: sum by (namespace, pod, reason) (slotwise_unobserved_engines) > 0
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: "An engine that reports to {{ $labels.pod }} is not observed ({{ $labels.reason }}). /debug says why."
         - alert: SlotwiseObservationsLost
           expr: |
             sum by (namespace, pod) (rate(slotwise_observed_steps_total{result!="counted"}[10m]))

@@ -36,6 +36,7 @@ def observed(**by_result):
 
 MISSES, FALLBACK = 'slotwise_bucket_misses_total{phase="decode"}', "slotwise_fallback_steps_total"
 UP, FAILED = 'up{container="slotwise"}', 'slotwise_verified_steps_total{result="failed"}'
+UNOBSERVED = 'slotwise_unobserved_engines{reason="step"}'
 # Alert: the minute to look at, the pods that raise it with their summaries, and the pods that stay quiet.
 CASES = {
     "SlotwiseHighTokenWaste": (
@@ -81,6 +82,11 @@ CASES = {
         [({"slotwise_workers": "0+0x180"}, "No worker is attached to Slotwise in loud-0.")],
         [{"slotwise_workers": "8+0x180"}, {"slotwise_workers": "8+0x60 0+0x120"}],
     ),
+    "SlotwiseEngineNotObserved": (
+        20,
+        [({UNOBSERVED: "0+0x9 1+0x20"}, "An engine that reports to loud-0 is not observed (step). /debug says why.")],
+        [{UNOBSERVED: "0+0x30"}, {UNOBSERVED: "1+0x15 0+0x15"}, {UNOBSERVED: "0+0x18 1+0x10"}],
+    ),
     "SlotwiseObservationsLost": (
         30,
         [(observed(counted=80, dropped=15, refused=5), "20% of the steps reported to loud-0 are not counted.")],
@@ -97,6 +103,8 @@ def test_an_alert_fires_for_the_right_pods_only(tmp_path, alert):
     labels = {"namespace": "llm", **ALERTS[alert]["labels"]}
     if alert == "SlotwiseBucketMisses":
         labels["phase"] = "decode"
+    if alert == "SlotwiseEngineNotObserved":
+        labels["reason"] = "step"
     expected = [
         {"exp_labels": labels | {"pod": f"loud-{index}"}, "exp_annotations": {"summary": summary}}
         for index, (_, summary) in enumerate(loud)

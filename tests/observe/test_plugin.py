@@ -17,6 +17,9 @@ from tests.scheduler_outputs import scheduler_output
 @pytest.fixture
 def vllm(monkeypatch):
     class WorkerWrapperBase:
+        def init_worker(self):
+            pass
+
         def execute_model(self, scheduler_output):
             if scheduler_output.num_scheduled_tokens:
                 self.worker.model_runner._determine_batch_execution_and_padding("PIECEWISE", self.worker.size)
@@ -78,3 +81,18 @@ def test_a_forked_child_leaves_its_parents_reporter_alone(monkeypatch, tmp_path)
     assert not session._reporter._stopping.is_set()
     observer.close()
     assert session._reporter._stopping.is_set()
+
+
+def test_the_start_up_line_comes_when_a_worker_starts_since_logging_may_be_set_up_after_the_plugin(vllm, caplog):
+    register()
+    register()
+    caplog.set_level("INFO")
+    vllm.WorkerWrapperBase().init_worker()
+    assert caplog.text.count("Slotwise is loaded") == 1
+
+
+def test_a_release_without_rays_list_is_still_observed(vllm, caplog):
+    del vllm.ray_env.DEFAULT_ENV_VAR_PREFIXES
+    register()
+    assert vllm.WorkerWrapperBase.execute_model.is_observed
+    assert ("workers that Ray starts" in caplog.text, "not observing" in caplog.text) == (True, False)

@@ -9,6 +9,7 @@ import pytest
 
 from slotwise.client import Step, connect
 from slotwise.planner.pipeline import Pipeline
+from slotwise.server.metrics import shapes_hash
 from slotwise.v1 import planner_pb2 as pb
 from slotwise.v1.planner_pb2_grpc import PlannerServiceStub
 from slotwise.vllm.observe.requests import Requests
@@ -76,3 +77,16 @@ def test_the_sidecar_gets_the_step_that_the_scheduler_made_in_any_order_and_afte
 def slots_of(plan):
     """Whatever the row order, which a restart forgets."""
     return [sorted(zip(each.positions.tolist(), *each.slot_mapping.tolist(), strict=True)) for each in plan.batches]
+
+
+def test_two_pairs_of_graph_lists_with_one_union_have_different_hashes_and_one_list_keeps_its_hash():
+    first, second = (
+        config(
+            profile="cuda-v2",
+            prefill_cudagraph_capture_token_sizes=tokens,
+            decode_cudagraph_capture_request_sizes=requests,
+        )
+        for tokens, requests in (([4], [1, 2]), ([2, 4], [1]))
+    )
+    assert (first.capture_sizes == second.capture_sizes, shapes_hash(first) == shapes_hash(second)) == (True, False)
+    assert shapes_hash(config(capture_sizes=[1, 2, 4])) == "7fe58373ad60"

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import grpc
@@ -14,9 +15,10 @@ from slotwise.planner.errors import ConfigError, InputError, SlotwiseError, Unav
 from slotwise.server.attachment import Attachment
 from slotwise.server.bounded_json import check_size, parse_bounded
 from slotwise.server.observation import Observation
-from slotwise.server.service import AnyWorker, Service
+from slotwise.server.service import Service
 from slotwise.server.shared_memory import make_offer
 from slotwise.server.statuses import grpc_status
+from slotwise.server.unobserved import read_unobserved
 from slotwise.v1 import planner_pb2 as pb
 from slotwise.wire import PROTOCOL_VERSION
 from slotwise.wire.plain import request_to_dict, to_response
@@ -25,6 +27,7 @@ from slotwise.wire.refusals import Response, to_refusal
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["PlannerService"].full_name
 # A stream that has sent no config by then gives up its place.
 OPENING_S = 10
+_NOT_OPEN = "must be open at the start of the stream"
 
 
 class Calls:
@@ -34,8 +37,8 @@ class Calls:
 
     def handler(self) -> grpc.GenericRpcHandler:
         """Not the generated one, which would parse a `Plan` call before its size could be checked."""
-        attach = partial(self._stream, Attachment, pb.AttachResponse, self._drive)
-        observe = partial(self._stream, Observation, pb.ObserveResponse, self._observe)
+        attach = partial(self._stream, pb.AttachResponse, self._attach)
+        observe = partial(self._stream, pb.ObserveResponse, self._observe)
         stream = grpc.stream_stream_rpc_method_handler
         methods: dict[str, Any] = {
             "Plan": grpc.unary_unary_rpc_method_handler(self._plan),
@@ -56,17 +59,14 @@ class Calls:
 
     def _stream(
         self,
-        kind: type[AnyWorker],
         response: type[Response],
-        serve: Callable[[AnyWorker, pb.Open, Any, grpc.ServicerContext], Iterator[Response]],
+        serve: Callable[[Any, Iterator[Any], grpc.ServicerContext], Iterator[Response]],
         requests: Iterator[Any],
         context: grpc.ServicerContext,
     ) -> Iterator[Response]:
         try:
             with self._service.place():
-                opening, config = self._read_opening(requests, context)
-                with self._service.attach(kind, config, context.peer()) as worker:
-                    yield from serve(worker, opening, requests, context)
+                yield from serve(_first_request(requests, context), requests, context)
         except InputError as error:
             self._service.metrics.add_refusal()
             yield response(refusal=to_refusal(error))
@@ -76,21 +76,21 @@ class Calls:
         except grpc.RpcError:
             return  # The worker has gone.
 
-    def _read_opening(self, requests: Iterator[Any], context: grpc.ServicerContext) -> tuple[pb.Open, Config]:
-        deadline = threading.Timer(OPENING_S, context.cancel)
-        deadline.start()
-        try:
-            request = next(requests, None)
-        finally:
-            deadline.cancel()
-        if request is None or not request.HasField("open"):
-            raise WireError("must be open at the start of the stream", "message")
+    def _read_config(self, request: pb.AttachRequest | pb.ObserveRequest) -> Config:
+        if not request.HasField("open"):
+            raise WireError(_NOT_OPEN, "message")
         opening = request.open
         if opening.protocol_version != PROTOCOL_VERSION:
             problem = f"the worker speaks {opening.protocol_version}, and this sidecar {PROTOCOL_VERSION}"
             raise ConfigError(problem, "protocol_version")
         with self._service.one_call_at_a_time:
-            return opening, self._service.read_config(parse_bounded(opening.config_json, "config_json"))
+            return self._service.read_config(parse_bounded(opening.config_json, "config_json"))
+
+    def _attach(
+        self, first: pb.AttachRequest, requests: Iterator[pb.AttachRequest], context: grpc.ServicerContext
+    ) -> Iterator[pb.AttachResponse]:
+        with self._service.attach(Attachment, self._read_config(first), context.peer()) as attachment:
+            yield from self._drive(attachment, first.open, requests, context)
 
     def _drive(
         self,
@@ -117,13 +117,33 @@ class Calls:
                     yield refusal
 
     def _observe(
-        self, observation: Observation, _: pb.Open, requests: Iterator[pb.ObserveRequest], __: grpc.ServicerContext
+        self, first: pb.ObserveRequest, requests: Iterator[pb.ObserveRequest], context: grpc.ServicerContext
     ) -> Iterator[pb.ObserveResponse]:
-        yield pb.ObserveResponse(opened=pb.Opened(warnings=observation.warnings, protocol_version=PROTOCOL_VERSION))
-        for request in requests:
-            if not request.HasField("steps"):
-                raise WireError("must be steps once the stream is open", "message")
-            yield observation.respond(request.steps)
+        if first.HasField("unobserved"):
+            with self._service.list_unobserved(read_unobserved(first.unobserved, context.peer())):
+                for request in chain([first], requests):
+                    if not request.HasField("unobserved"):
+                        raise WireError("must be unobserved, as at the start of the stream", "message")
+                    yield pb.ObserveResponse(counted=pb.Counted())
+            return
+        with self._service.attach(Observation, self._read_config(first), context.peer()) as observation:
+            yield pb.ObserveResponse(opened=pb.Opened(warnings=observation.warnings, protocol_version=PROTOCOL_VERSION))
+            for request in requests:
+                if not request.HasField("steps"):
+                    raise WireError("must be steps once the stream is open", "message")
+                yield observation.respond(request.steps)
+
+
+def _first_request(requests: Iterator[Any], context: grpc.ServicerContext) -> Any:
+    deadline = threading.Timer(OPENING_S, context.cancel)
+    deadline.start()
+    try:
+        request = next(requests, None)
+    finally:
+        deadline.cancel()
+    if request is None:
+        raise WireError(_NOT_OPEN, "message")
+    return request
 
 
 def _answer(attachment: Attachment, request: pb.AttachRequest) -> pb.AttachResponse:

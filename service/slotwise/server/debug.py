@@ -12,18 +12,21 @@ from slotwise.planner.config import Config
 from slotwise.planner.outline import Outline
 from slotwise.server.groups import Fleet, Group
 from slotwise.server.renderings import Renderings
+from slotwise.server.unobserved import UnobservedEngine
 from slotwise.server.workers import Worker
 from slotwise.views.render import PAGE_POLICY, TEMPLATES
 from slotwise.views.shapes import shapes_document
 
 MAX_WORKERS_DRAWN = 32
 _MAX_TABS = 12
+_MAX_UNOBSERVED_DRAWN = 8
 _HEADERS = {"Content-Security-Policy": PAGE_POLICY, "X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
 
 
 class Debug:
     def __init__(self) -> None:
         self._fleet = Fleet()
+        self.unobserved: Sequence[UnobservedEngine] = ()
         # Compiled now, and not while workers wait for the GIL.
         for name in ("debug", "base", "activity", "charts", "batch", "usage"):
             TEMPLATES.get_template(f"{name}.html")
@@ -57,6 +60,8 @@ class Debug:
             members=members[:MAX_WORKERS_DRAWN],
             num_workers=len(workers),
             num_troubled=len(troubled),
+            unobserved=self.unobserved[:_MAX_UNOBSERVED_DRAWN],
+            num_unobserved=len(self.unobserved),
         )
 
     def shapes(self) -> str:
@@ -90,17 +95,17 @@ class Debug:
 
         @router.get("/workers")
         def describe_workers() -> Response:
-            return StreamingResponse(_descriptions(workers()), media_type="application/json")
+            return StreamingResponse(_descriptions(workers(), self.unobserved), media_type="application/json")
 
         return router
 
 
-def _descriptions(workers: Sequence[Worker]) -> Iterator[str]:
+def _descriptions(workers: Sequence[Worker], unobserved: Sequence[UnobservedEngine]) -> Iterator[str]:
     """One at a time, since encoding them all at once would hold the GIL and much memory."""
     yield '{"workers":['
     for index, worker in enumerate(workers):
         yield "," * bool(index) + json.dumps(worker.describe(), separators=(",", ":"))
-    yield "]}"
+    yield '],"unobserved":' + json.dumps([each._asdict() for each in unobserved], separators=(",", ":")) + "}"
 
 
 def _latest(members: Sequence[tuple[Worker, Group]], chosen: Group | None) -> tuple[int, Outline] | None:

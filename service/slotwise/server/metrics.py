@@ -14,6 +14,7 @@ from prometheus_client.registry import Collector
 from slotwise.planner.config import Config
 from slotwise.planner.outline import Outline
 from slotwise.planner.tally import Histogram, Tally
+from slotwise.server.unobserved import REASONS
 
 _PLANNING_BOUNDS_S = (10e-6, 20e-6, 35e-6, 50e-6, 75e-6, 100e-6, 150e-6, 250e-6, 500e-6, 1e-3, 2.5e-3, 10e-3, 0.1)
 _MAX_ENGINES = 1024
@@ -21,7 +22,9 @@ _MAX_ENGINES = 1024
 
 def shapes_hash(config: Config) -> str:
     """Names a set of buckets or capture sizes, so that a canary can be told from the rest."""
-    shapes = config.capture_sizes, config.prompt_buckets, config.decode_buckets
+    shapes: list[object] = [config.capture_sizes, config.prompt_buckets, config.decode_buckets]
+    if config.has_two_graph_lists:  # Two pairs of lists can have the same union.
+        shapes += config.prefill_cudagraph_capture_token_sizes, config.decode_cudagraph_capture_request_sizes
     return hashlib.sha256(json.dumps(shapes).encode()).hexdigest()[:12]
 
 
@@ -57,6 +60,7 @@ class Metrics(Collector):
         self._observed = dict.fromkeys(("counted", "dropped", "refused"), 0)
         self._mismatches = 0
         self.bucket_sets: list[tuple[str, str]] = []  # Each attached worker's hash and layout.
+        self.unobserved_reasons: list[str] = []  # One for each engine that is not observed.
 
     def add_step(self, config: Config, number: int | None, outline: Outline, seconds: float | None) -> bool:
         """`number` is None for a stateless call. Returns False if another rank has reported the step."""
@@ -117,6 +121,12 @@ class Metrics(Collector):
             "slotwise_observed_mismatches", "Observed steps that ran other shapes than expected.", self._mismatches
         )
         yield GaugeMetricFamily("slotwise_workers", "Attached workers.", len(self.bucket_sets))
+        unobserved = GaugeMetricFamily(
+            "slotwise_unobserved_engines", "Engines that serve, but whose steps cannot be reported.", labels=["reason"]
+        )
+        for cause in REASONS:
+            unobserved.add_metric([cause], self.unobserved_reasons.count(cause))
+        yield unobserved
         info = GaugeMetricFamily("slotwise_bucket_set_info", "Shapes that workers warm.", labels=["hash", "layout"])
         for labels in sorted(set(self.bucket_sets)):
             info.add_metric(labels, 1)

@@ -20,6 +20,7 @@ from slotwise.server.live_verifier import LiveVerifier
 from slotwise.server.metrics import Metrics
 from slotwise.server.options import Options
 from slotwise.server.recorder import Recorder
+from slotwise.server.unobserved import UnobservedEngine
 from slotwise.server.workers import Sinks, Worker
 from slotwise.wire.sizes import max_worker_bytes
 
@@ -45,6 +46,7 @@ class Service:
         self._places = threading.Semaphore(options.max_workers)
         self._worker_ids = itertools.count(1)
         self._workers: dict[int, Worker] = {}
+        self._unobserved: list[UnobservedEngine] = []
 
     def require_ready(self) -> None:
         if not self.ready:
@@ -96,6 +98,17 @@ class Service:
                 del self._workers[worker_id]
             logger.info("worker %d left after %d steps", worker_id, worker.num_steps)
 
+    @contextmanager
+    def list_unobserved(self, engine: UnobservedEngine) -> Iterator[None]:
+        with self._changing_workers():
+            self._unobserved.append(engine)
+        logger.warning("an engine is not observed: reason %s, model %r: %r", engine.reason, engine.model, engine.detail)
+        try:
+            yield
+        finally:
+            with self._changing_workers():
+                self._unobserved.remove(engine)
+
     def settled_workers(self) -> list[Worker]:
         """The attached workers, once every plan that they have been sent so far is counted."""
         with self._lock:
@@ -111,3 +124,5 @@ class Service:
         with self._lock:
             yield
             self.metrics.bucket_sets = [(each.shapes_hash, each.config.layout) for each in self._workers.values()]
+            self.metrics.unobserved_reasons = [each.reason for each in self._unobserved]
+            self.debug.unobserved = tuple(self._unobserved)

@@ -1,62 +1,89 @@
 """The general plugin: with SLOTWISE_OBSERVE set, a stock vLLM reports its steps to a sidecar."""
 
-import functools
 import logging
 import os
+import subprocess
+import sys
+from contextlib import suppress
 from typing import Any
 
 # Under vLLM's own logger, whose handlers are the only ones in its processes.
 logger = logging.getLogger("vllm.slotwise")
 
+# Set once the sidecar is being told of a failure to load, so that the engine's other processes do not tell it again.
+_TOLD = "SLOTWISE_OBSERVE_TOLD"
+_NOTICE_PROGRAM = """
+import sys
+sys.path = [entry for entry in sys.path if entry]  # Not the current folder, whose files could shadow modules.
+from slotwise.vllm.observe.notice import hold_until_input_closes
+hold_until_input_closes(*sys.argv[1:])
+"""
+
 
 def register() -> None:
     """vLLM calls this in each of its processes, and would not start if it raised."""
-    if target := os.environ.get("SLOTWISE_OBSERVE", "").strip():
-        try:
-            _wrap_workers(target)
-            _reach_ray()
-        except Exception:
-            logger.exception("Slotwise cannot observe this release of vLLM")
-
-
-def _wrap_workers(target: str) -> None:
-    from slotwise.vllm.observe.observer import Observer
-    from vllm.v1.worker.worker_base import WorkerWrapperBase
-
-    execute_model, shutdown = WorkerWrapperBase.execute_model, WorkerWrapperBase.shutdown
-    if hasattr(execute_model, "is_observed"):
+    if not (target := os.environ.get("SLOTWISE_OBSERVE", "").strip()):
         return
+    from slotwise.vllm.adapter.releases import explain
 
-    @functools.wraps(execute_model)
-    def observed_execute_model(wrapper: Any, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
-        # Not getattr, which the wrapper passes on to its worker.
-        own, runner = vars(wrapper), getattr(wrapper.worker, "model_runner", None)
+    try:
+        is_first_call = _hook_workers(target)
+    except Exception as error:
+        logger.exception("Slotwise is not observing this engine: %s", explain(error))
+        with suppress(OSError, ValueError):
+            _tell_from_a_process(target, explain(error))
+        return
+    try:
+        if is_first_call:
+            _reach_ray()
+    except Exception as error:
+        logger.warning("Slotwise may not reach workers that Ray starts. %s", explain(error))
+
+
+def _hook_workers(target: str) -> bool:
+    from slotwise.vllm.adapter.hooks import hook_workers, worker_and_runner
+    from slotwise.vllm.observe.observer import Observer
+
+    def on_start() -> None:
+        # Not as the plugin loads. From 0.31, `vllm serve` loads plugins before it sets up logging, which loses
+        # the line, and a forked process does not load them again.
+        logger.info("Slotwise is loaded, and waits for a worker's first step")
+
+    def before_step(wrapper: Any, scheduler_output: Any) -> None:
+        own, (worker, runner) = vars(wrapper), worker_and_runner(wrapper)
         observer = own.get("slotwise_observer")
         if observer is None or own.get("slotwise_runner") is not runner:  # vllm-gaudi can swap models.
             if observer:
                 observer.close(wait=False)
-            observer = Observer(target, wrapper.worker)
+            observer = Observer(target, worker)
             own.update(slotwise_observer=observer, slotwise_runner=runner)
         observer.before_step(scheduler_output)
-        return execute_model(wrapper, scheduler_output, *args, **kwargs)
 
-    @functools.wraps(shutdown)
-    def observed_shutdown(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    def on_shutdown(wrapper: Any) -> None:
         if observer := vars(wrapper).get("slotwise_observer"):
             observer.close()
             wrapper.slotwise_runner = None
-        return shutdown(wrapper, *args, **kwargs)
 
-    vars(observed_execute_model)["is_observed"] = True
-    WorkerWrapperBase.execute_model, WorkerWrapperBase.shutdown = observed_execute_model, observed_shutdown
-    logger.info("Slotwise is loaded, and waits for a worker's first step")
+    return hook_workers(on_start, before_step, on_shutdown)
 
 
 def _reach_ray() -> None:
-    from vllm import envs
-    from vllm.ray import ray_env
+    from slotwise.vllm.adapter.hooks import pass_on_through_ray, ray_bypasses_hooks
 
-    # Engines that Ray starts, for data parallelism, get only the variables that vLLM lists.
-    ray_env.DEFAULT_ENV_VAR_PREFIXES.update(("SLOTWISE_OBSERVE", "SLOTWISE_TLS_"))
-    if not getattr(envs, "VLLM_USE_RAY_V2_EXECUTOR_BACKEND", True):
+    pass_on_through_ray("SLOTWISE_OBSERVE", "SLOTWISE_TLS_")
+    if ray_bypasses_hooks():
         logger.warning("Slotwise sees no step of Ray's older executor; unset VLLM_USE_RAY_V2_EXECUTOR_BACKEND")
+
+
+def _tell_from_a_process(target: str, detail: str) -> None:
+    """Not from a thread, since vLLM may yet fork this process, and gRPC's threads do not survive that safely."""
+    if _TOLD in os.environ:
+        return
+    os.environ[_TOLD] = "1"
+    # The writing end is never closed here, so the child's input ends when the engine's processes have.
+    reading, _ = os.pipe()
+    try:
+        command = [sys.executable, "-c", _NOTICE_PROGRAM, target, detail]
+        subprocess.Popen(command, stdin=reading, stdout=subprocess.DEVNULL)
+    finally:
+        os.close(reading)

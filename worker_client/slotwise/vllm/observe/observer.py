@@ -2,12 +2,20 @@
 
 import atexit
 import os
+from contextlib import suppress
 from typing import Any
 
-from slotwise.client.call import endpoint_at
-from slotwise.planner.errors import SlotwiseError
+from slotwise.client.call import Endpoint, endpoint_at
+from slotwise.planner.errors import ConfigError
+from slotwise.vllm.adapter.hooks import rank_and_model
+from slotwise.vllm.adapter.outputs import by_request
+from slotwise.vllm.adapter.releases import explain
+from slotwise.vllm.adapter.results import has_async_drafts, is_output_rank
+from slotwise.vllm.adapter.runners import UnknownEngineError, is_first_rank
 from slotwise.vllm.observe import logger
-from slotwise.vllm.observe.engines import UnknownEngineError, is_first_rank, recognise
+from slotwise.vllm.observe.drafts import AsyncDrafts
+from slotwise.vllm.observe.engines import recognise
+from slotwise.vllm.observe.notice import Notice, unobserved
 from slotwise.vllm.observe.probes import Probe
 from slotwise.vllm.observe.reporter import Report, Reporter
 from slotwise.vllm.observe.requests import Requests
@@ -17,35 +25,55 @@ from slotwise.wire.observed import Note
 class Observer:
     def __init__(self, target: str, worker: Any) -> None:
         self._session: _Session | None = None
+        self._notice: Notice | None = None
         try:
-            if is_first_rank(worker):
-                self._session = _Session(target, worker)
+            self._endpoint = endpoint_at(target)
+        except ConfigError as error:
+            logger.warning("Slotwise is not observing this engine: %s", error)
+            return
+        rank, self._model = rank_and_model(worker)
+        is_reporting = rank == 0  # Until the ranks are understood.
+        try:
+            # Under async drafts the counts need each step's result, which an earlier pipeline stage never has.
+            needs_results = has_async_drafts(worker)
+            is_reporting = is_output_rank(worker) if needs_results else is_first_rank(worker)
+            if is_reporting:
+                self._session = _Session(self._endpoint, worker)
                 atexit.register(self._session.stop, wait=True)
             else:
-                logger.info("Slotwise observes this engine through its first rank, which has the same steps")
-        except (UnknownEngineError, SlotwiseError) as error:
-            logger.warning("Slotwise is not observing this engine: %s", error)
-        except Exception:
-            logger.exception("Slotwise is not observing this engine, since it cannot read its config")
+                rank_name = "first rank of the last pipeline stage" if needs_results else "first rank"
+                logger.info("Slotwise observes this engine through its %s, which has the same steps", rank_name)
+        except Exception as error:
+            is_known = isinstance(error, UnknownEngineError | ConfigError)
+            logger.warning("Slotwise is not observing this engine: %s", explain(error), exc_info=not is_known)
+            if is_reporting:
+                self._tell("unsupported" if isinstance(error, UnknownEngineError) else "config", error)
 
     def before_step(self, scheduler_output: Any) -> None:
         """Before, because runners change the output's lists."""
         if session := self._session:
             try:
                 session.before_step(scheduler_output)
-            except Exception:
-                logger.exception("Slotwise has stopped observing this engine, since it cannot read its steps")
+            except Exception as error:
+                logger.exception("Slotwise has stopped observing this engine: %s", explain(error))
                 self.close(wait=False)
+                self._tell("step", error)
 
     def close(self, wait: bool = True) -> None:
         session, self._session = self._session, None
         if session:
             session.stop(wait)
+        if self._notice:
+            self._notice.stop()
+
+    def _tell(self, reason: str, error: Exception) -> None:
+        with suppress(RuntimeError):  # No thread could be started.
+            self._notice = Notice(self._endpoint, unobserved(reason, explain(error), self._model))
 
 
 class _Session:
-    def __init__(self, target: str, worker: Any) -> None:
-        endpoint, engine = endpoint_at(target), recognise(worker)
+    def __init__(self, endpoint: Endpoint, worker: Any) -> None:
+        engine = recognise(worker)
         self._config = engine.config
         self._requests = Requests(engine.kept_groups)
         self._number = self._epoch = 0
@@ -53,24 +81,31 @@ class _Session:
         self._running: tuple[int, bytes, tuple[Any, ...]] | None = None
         self._pid = os.getpid()
         self._probe = Probe() if engine.probe is None else engine.probe()
-        self._reporter = Reporter(endpoint, engine.config)
-        logger.info("Slotwise is observing %s, and reports to %s", engine.name, target)
+        # The reporter comes last, so that a failure here leaves no thread behind.
+        self._drafts = AsyncDrafts(worker, lambda each: self._reporter.add(each)) if has_async_drafts(worker) else None
+        self._reporter: Reporter = Reporter(endpoint, engine.config)
+        self._send = self._drafts.finish_step if self._drafts else self._reporter.add
+        logger.info("Slotwise is observing %s, and reports to %s", engine.name, endpoint.target)
         for gap in engine.gaps:
             logger.warning("Slotwise does not model %s", gap)
 
     def before_step(self, output: Any) -> None:
         self._finish_step()
-        number, reporter = self._number, self._reporter
+        number, reporter, drafts = self._number, self._reporter, self._drafts
         self._number, is_away = number + 1, reporter.is_away
         if not is_away and self._epoch <= reporter.broken_epoch:
             self._epoch += 1
             self._requests.forget_what_was_sent()
         int32s, fields = self._requests.take(output)
+        if drafts:
+            drafts.start_step(output)
         if is_away:
             reporter.drop(self._epoch)
+            if drafts:
+                drafts.finish_step(None)
             return
         self._running = self._epoch, int32s, (number, *fields)
-        if output.num_scheduled_tokens:
+        if by_request(output)[0]:
             self._probe.start(output)
         else:  # The last step before an engine idles.
             self._finish_step()
@@ -78,9 +113,11 @@ class _Session:
     def stop(self, wait: bool) -> None:
         if os.getpid() == self._pid:  # A forked child has the locks, but not the threads that may hold them.
             self._finish_step()
+            if self._drafts:
+                self._drafts.close()
             self._reporter.stop(wait)
 
     def _finish_step(self) -> None:
         if self._running:
             (epoch, int32s, fields), self._running = self._running, None
-            self._reporter.add(Report(epoch, int32s, Note._make((*fields, self._probe.finish()))))
+            self._send(Report(epoch, int32s, Note._make((*fields, self._probe.finish()))))

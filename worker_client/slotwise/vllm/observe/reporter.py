@@ -13,9 +13,12 @@ from typing import NamedTuple
 
 from slotwise.client.call import Call, Endpoint
 from slotwise.planner.config import Config
+from slotwise.planner.errors import ConfigError
 from slotwise.planner.limits import INT32_MAX
 from slotwise.v1 import planner_pb2 as pb
+from slotwise.vllm.adapter.releases import installed_release
 from slotwise.vllm.observe import logger
+from slotwise.vllm.observe.notice import repeat, unobserved
 from slotwise.wire import MAX_OBSERVED_STEPS
 from slotwise.wire.observed import Note
 from slotwise.wire.refusals import from_refusal
@@ -83,11 +86,23 @@ class Reporter:
                         self._said.remove("away")
                         logger.warning("Slotwise is reporting to the sidecar at %s again", self._endpoint.target)
                     self._report(call)
+            except ConfigError as error:
+                self._give_up_waiting(self._last_epoch)
+                self._say_once("config", "Slotwise is not observing this engine, since the sidecar refuses: %s", error)
+                self._tell_of_refusal(error)
+                self._stopping.wait(_RETRY_S)
             except Exception as error:
                 self._give_up_waiting(self._last_epoch)
                 if not self._stopping.is_set():
                     self._say_once("away", "Slotwise drops steps until the sidecar is back: %s", error)
                 self._stopping.wait(_RETRY_S)
+
+    def _tell_of_refusal(self, error: ConfigError) -> None:
+        """For as long as this sidecar runs. The next one may take the config."""
+        detail = f"This sidecar refuses the config of vLLM {installed_release()}: {error}"
+        self._call = Call(self._endpoint, "Observe", _TIMEOUT_S, wait_for_ready=False)
+        with closing(self._call) as call:
+            repeat(call, unobserved("config", detail, self._config.model), self._stopping)
 
     def _report(self, call: Call) -> None:
         is_last = False

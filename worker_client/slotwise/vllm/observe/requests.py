@@ -6,7 +6,7 @@ from operator import not_
 from typing import Any
 
 from slotwise.planner.arrays import ABSENT
-from slotwise.vllm.steps import listed_columns
+from slotwise.vllm.adapter.outputs import by_request, listed_columns
 
 
 class Requests:
@@ -24,7 +24,8 @@ class Requests:
 
     def take(self, output: Any) -> tuple[bytes, tuple[Any, ...]]:
         """The step's int32s, and the fields of its Note from `finished` to `num_draft_tokens`."""
-        known, scheduled, finished = self._known, output.num_scheduled_tokens, tuple(output.finished_req_ids)
+        known, (scheduled, drafts, finished_ids) = self._known, by_request(output)
+        finished = tuple(finished_ids)
         listed, outputs, computed, tables, arrivals = listed_columns(output)
         for req_id in finished:
             known.pop(req_id, None)
@@ -50,7 +51,6 @@ class Requests:
         int32s = struct.pack(
             f"<{3 * len(listed) + len(block_ids)}i", *outputs, *computed, *scheduled.values(), *block_ids
         )
-        drafts = output.scheduled_spec_decode_tokens
         num_drafts = tuple(map(len, map(drafts.get, listed, repeat(())))) if drafts else None
         difference = self._difference(listed, scheduled)
         return int32s, (finished, *difference, tuple(arrivals), tuple(arrivals.values()), changed, lengths, num_drafts)
