@@ -15,6 +15,8 @@ from slotwise.views.shapes import ShapeHistogram
 LIMITS = {"kv_groups": [{"block_size": 16}], "max_num_seqs": 16, "max_num_batched_tokens": 256, "max_model_len": 512}
 GAUDI = {"profile": "gaudi", "num_blocks": 200, **LIMITS}
 CUDA = {"num_blocks": 200, **LIMITS}
+PREFILL, DECODE = "prefill_cudagraph_capture_token_sizes", "decode_cudagraph_capture_request_sizes"
+TWO_LISTS = CUDA | {"profile": "cuda-v2", PREFILL: [1, 2, 4, 8, 16, 32, 48, 64], DECODE: [1, 2, 4, 8, 16]}
 
 
 def trace(num_requests=200, seed=0):

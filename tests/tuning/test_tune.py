@@ -13,7 +13,18 @@ from slotwise.client import Config, connect
 from slotwise.planner.outline import outline_of
 from slotwise.planner.tally import Tally
 from tests.commands import ROOT
-from tests.tuning.loads import CUDA, GAUDI, run, trace, tuned, write_json, write_recording, write_trace
+from tests.tuning.loads import (
+    CUDA,
+    DECODE,
+    GAUDI,
+    TWO_LISTS,
+    run,
+    trace,
+    tuned,
+    write_json,
+    write_recording,
+    write_trace,
+)
 
 AZURE_CODE = ROOT.parent / "shared" / "traces" / "AzureLLMInferenceTrace_code.csv"
 
@@ -46,6 +57,10 @@ def later_half_planned(path, config):
         CUDA,
         CUDA | {"profile": "cuda-v2", "num_spec_tokens": 2},
         CUDA | {"profile": "ascend", "sequence_parallel_size": 2},
+        TWO_LISTS,
+        TWO_LISTS | {"num_spec_tokens": 2, "max_decode_cudagraph_capture_tokens": 20},
+        TWO_LISTS | {"graph_mode": "FULL_DECODE_ONLY"},
+        TWO_LISTS | {"graph_mode": "FULL"},
     ],
     ids=lambda settings: str([value for value in settings.items() if value not in CUDA.items()]),
 )
@@ -55,6 +70,8 @@ def test_the_report_is_what_real_plans_do_with_the_written_file(tmp_path, settin
 
     if settings.get("profile") == "gaudi":
         loaded = Config(**settings, bucket_file=str(out))
+    elif Config(**settings).has_two_graph_lists:
+        loaded = Config(**settings | json.loads(out.read_text()))
     else:
         loaded = Config(**settings, capture_sizes=json.loads(out.read_text())["cudagraph_capture_sizes"])
     for scored, config in (report["before"], Config(**settings)), (report["after"], loaded):
@@ -64,7 +81,10 @@ def test_the_report_is_what_real_plans_do_with_the_written_file(tmp_path, settin
         assert scored["over_budget"] == tally.over_budget
         assert scored["misses"] == sum(tally.bucket_misses.values())
         assert scored["without_graph"] == sum(count for (_, reason), count in tally.forward_passes.items() if reason)
-        assert scored["shapes"] == {name: len(getattr(config, name)) for name in scored["shapes"]}
+        lists = {name: getattr(config, name) for name in scored["shapes"]}
+        if DECODE in lists:  # Sizes above the token budget share one graph.
+            lists[DECODE] = config.decode_graph_token_sizes
+        assert scored["shapes"] == {name: len(sizes) for name, sizes in lists.items()}
     assert report["kept"] == []
     assert report["helps"]
     assert report["after"]["misses"] == 0
@@ -164,7 +184,7 @@ def test_refusals_name_the_cause_and_write_nothing(recording, tmp_path):
         assert re.search(message, result.stderr)
 
 
-@pytest.mark.parametrize("settings", [GAUDI, CUDA], ids=["buckets", "capture sizes"])
+@pytest.mark.parametrize("settings", [GAUDI, CUDA, TWO_LISTS], ids=["buckets", "one list", "two lists"])
 def test_check_compares_the_config_of_the_fit_with_another(tmp_path, settings):
     settings = settings | {"model": "a\n(9, 9, 9)"}
     path, out = write_recording(tmp_path / "steps", settings, trace()), tmp_path / "out"
@@ -179,7 +199,7 @@ def test_check_compares_the_config_of_the_fit_with_another(tmp_path, settings):
     out.write_text(out.read_text().replace("]", ", 99]").replace("# slotwise", "#"))
     result = run("--check", out, path)
     assert result.exit_code == 2
-    assert ("has no header comment" if "profile" in settings else "has other sizes than") in result.stderr
+    assert ("has no header comment" if settings.get("profile") == "gaudi" else "has other sizes than") in result.stderr
 
 
 def test_the_html_report_has_the_figures_and_keeps_a_path_text(recording, tmp_path):

@@ -9,7 +9,8 @@ import pytest
 from slotwise.analysis.simulator import Simulator
 from slotwise.client import Config, Step, connect
 from slotwise.planner.counts import PHASES
-from slotwise.planner.outline import outline_of
+from slotwise.planner.outline import FlatPass, outline_of
+from slotwise.planner.stages.graph import dispatch
 from slotwise.planner.tally import Tally
 from slotwise.views import activity as activities
 from slotwise.views.activity import Activity
@@ -76,7 +77,7 @@ def test_views_agree_with_the_plans_of_random_workloads(layout, seed):
     ],
 )
 def test_only_sizes_that_have_a_graph_are_listed(settings, sizes):
-    assert Activity(config(**settings)).capture_sizes == [(size,) for size in sizes]
+    assert Activity(config(**settings)).warmed["flat"] == [(size,) for size in sizes]
 
 
 def test_sizes_are_used_unused_or_missed():
@@ -94,6 +95,42 @@ def test_sizes_are_used_unused_or_missed():
     assert part(html, "shapes-flat").startswith("Capture sizes 1 used, 2 unused, missed by 2 passes")
     assert part(html, "shapes-flat").endswith("4 3 2 16.7%")
     assert part(html, "reason-above_max_capture_size").endswith("2 40.0%")
+
+
+def two_lists_activity(graph_mode):
+    """With one draft: decodes of 1, 3, 3 and 5 requests, and prompts of 6 and 20 tokens."""
+    lists = {"prefill_cudagraph_capture_token_sizes": [8, 16], "decode_cudagraph_capture_request_sizes": [2, 4]}
+    settings = config(profile="cuda-v2", num_spec_tokens=1, max_num_seqs=8, graph_mode=graph_mode, **lists)
+    activity, step = Activity(settings), outline(settings, prompt())
+    for tokens, uniform in (2, True), (6, True), (6, True), (10, True), (6, False), (20, False):
+        shape = dispatch(settings, tokens, uniform)
+        ran = FlatPass(shape.graph_mode, shape.reason, 1, tokens, shape.num_tokens_after_padding, uniform)
+        activity.add(step._replace(passes=[ran]))
+    return activity
+
+
+@pytest.mark.parametrize(
+    ("graph_mode", "passes"),
+    [
+        ("FULL_AND_PIECEWISE", {"tokens": {8: 1, 16: 1, "missed 32": 1}, "requests": {2: 1, 4: 2}}),
+        ("FULL_DECODE_ONLY", {"requests": {2: 1, 4: 2, "missed 8": 1}}),
+        ("FULL", {"tokens": {8: 4, 16: 1, "missed 32": 1}}),
+        ("PIECEWISE", {"tokens": {8: 4, 16: 1, "missed 32": 1}}),
+    ],
+)
+def test_each_of_two_lists_counts_the_passes_that_ran_in_it(graph_mode, passes):
+    def name(chip):
+        return f"missed {chip.shape[0]}" if chip.state == "missed" else chip.shape[0]
+
+    usages = usage_of(two_lists_activity(graph_mode))
+    assert {each.kind: {name(chip): chip.passes for chip in each.lines[0][1]} for each in usages} == passes
+
+
+def test_decode_sizes_are_drawn_in_requests_and_their_padding_in_tokens():
+    html = render_report(two_lists_activity("FULL_AND_PIECEWISE"), "lists")
+    assert part(html, "shapes-tokens").startswith("Prefill sizes, in tokens 2 used, 0 unused, missed by 1 pass")
+    assert part(html, "shapes-requests").startswith("Decode sizes, in requests 2 used, 0 unused, none missed")
+    assert part(html, "shapes-requests").endswith("4 2 4 25.0% 2 1 2 50.0%")
 
 
 @pytest.mark.parametrize("profile", ["cuda", "ascend"])

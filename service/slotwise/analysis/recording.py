@@ -5,14 +5,13 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from slotwise.analysis.files import Line, json_objects
+from slotwise.analysis.split_sizes import ONE_LIST_SETTINGS, as_two_lists
 from slotwise.client import Config
-from slotwise.planner.capture_sizes import decode_request_sizes
 from slotwise.planner.errors import ConfigError, FileError, StepError, brief
 from slotwise.planner.profiles import PROFILES, TWO_LIST_SETTINGS, foreign_settings
 from slotwise.planner.step import Step
 
 VERSION = 1
-_ONE_LIST_SETTINGS = ("capture_sizes", "max_cudagraph_capture_size")
 
 
 class NumberedStep(NamedTuple):
@@ -61,22 +60,15 @@ def overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> Con
     if overrides.keys() & {"bucketing", "bucket_file"}:  # The header's own buckets would win over these.
         kept |= dict.fromkeys(("bucket_file", "prompt_buckets", "decode_buckets"))
     if any(overrides.get(name) is not None for name in TWO_LIST_SETTINGS):  # A single stored list would clash.
-        kept |= dict.fromkeys(_ONE_LIST_SETTINGS)
+        kept |= dict.fromkeys(ONE_LIST_SETTINGS)
     elif config.has_two_graph_lists and not overrides.keys() & set(TWO_LIST_SETTINGS):
-        return _two_lists_overridden(config, kept | dict.fromkeys(_ONE_LIST_SETTINGS), overrides)
+        return _two_lists_overridden(config, kept | dict.fromkeys(ONE_LIST_SETTINGS), overrides)
     return Config.from_dict({**kept, **overrides})
-
-
-def as_two_lists(config: Config) -> dict[str, Any]:
-    """The settings that vLLM 0.34 and later make of a single list of capture sizes."""
-    decode = decode_request_sizes(config.capture_sizes, config.decode_query_len, config.max_num_seqs)
-    lists = {"prefill_cudagraph_capture_token_sizes": config.capture_sizes}
-    return dict.fromkeys(_ONE_LIST_SETTINGS) | lists | {"decode_cudagraph_capture_request_sizes": decode}
 
 
 def _two_lists_overridden(stored: Config, kept: dict[str, Any], overrides: Mapping[str, Any]) -> Config:
     """Another runner gets the union of the stored lists. A user's single list is split, as the engine would do."""
-    has_own_sizes = bool(overrides.keys() & set(_ONE_LIST_SETTINGS))
+    has_own_sizes = bool(overrides.keys() & set(ONE_LIST_SETTINGS))
     settings = kept | dict.fromkeys(TWO_LIST_SETTINGS) | dict(overrides)
     one_list = Config.from_dict(settings)
     if one_list.layout != "flat":

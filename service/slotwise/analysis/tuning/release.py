@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from slotwise.analysis.recording import as_two_lists
+from slotwise.analysis.split_sizes import as_two_lists
 from slotwise.planner.config import Config
 from slotwise.planner.errors import ConfigError, brief
 from slotwise.planner.profiles import TWO_LIST_SETTINGS
