@@ -33,10 +33,11 @@ def planned_shape(config, load, **fields):
 
 @each_graph_case
 def test_the_lists_resolve_as_in_vllm(case):
-    config = config_of(case)
-    assert {name: list(getattr(config, name.removeprefix("cudagraph_"))) for name in case["resolved"]} == case[
-        "resolved"
-    ]
+    config, expected = config_of(case), case["resolved"]
+    if config.graph_mode == "NONE":
+        # Without graphs, vLLM keeps the two lists as they were given and never reads them. Slotwise empties them.
+        expected = dict.fromkeys(expected, expected["cudagraph_capture_sizes"])
+    assert {name: list(getattr(config, name.removeprefix("cudagraph_"))) for name in expected} == expected
 
 
 @each_graph_case

@@ -24,7 +24,7 @@ def test_the_graphs_and_padding_counted_are_those_that_the_runner_chose(v2, monk
 
     runner, outputs, passes, padding = host.runner, scheduler_outputs(STREAM, v2), Counter(), 0
     runner.kv_cache_config = kv_cache_config(stream_config(STREAM))
-    for name in ("execute_model", "shutdown"):  # So that they are put back.
+    for name in ("init_worker", "execute_model", "shutdown"):  # So that they are put back.
         monkeypatch.setattr(WorkerWrapperBase, name, getattr(WorkerWrapperBase, name))
     wrapper = WorkerWrapperBase()
     wrapper.mm_receiver_cache, wrapper.worker = (
@@ -43,7 +43,7 @@ def test_the_graphs_and_padding_counted_are_those_that_the_runner_chose(v2, monk
                 passes[host.graph[0]] += 1
                 padding += host.graph[1] - output.total_num_scheduled_tokens
         session = wrapper.slotwise_observer._session
-        assert (session._config.profile, session._probe._ran) == (
+        assert (session._config.profile, session._probe._shapes.ran) == (
             "cuda-v2" if v2 else "cuda",
             [(*host.graph[:2], False)],
         )
