@@ -14,7 +14,7 @@ def vllm_config():
     from tests.benchmarks.peer.host import vllm_config
 
     settings = Config(num_blocks=64, max_model_len=128).to_dict()
-    return vllm_config(settings | {"prefix_caching": True, "async_scheduling": False}, v2=False)
+    return vllm_config(settings | {"prefix_caching": True, "async_scheduling": False})
 
 
 @pytest.fixture
@@ -32,6 +32,29 @@ def test_options_that_the_worker_lacks_are_all_named(platform, vllm_config):
     vllm_config.cache_config.cache_dtype = "fp8"
     vllm_config.parallel_config.data_parallel_size = 2
     with pytest.raises(ConfigError, match=r"does not support more than one rank, --enable-lora, --kv-cache-dtype$"):
+        platform.check_and_update_config(vllm_config)
+
+
+def test_newer_options_are_refused_where_the_release_has_them(platform, vllm_config):
+    from vllm.config import AuxOutputConfig
+
+    vllm_config.model_config.return_sampling_mask = True
+    vllm_config.aux_output_config = AuxOutputConfig(enable_return_routed_experts=True)
+    with pytest.raises(ConfigError, match=r"does not support --return-sampling-mask, --aux-output-config$"):
+        platform.check_and_update_config(vllm_config)
+
+
+def test_an_option_that_only_some_releases_have_may_be_absent(platform, vllm_config, monkeypatch):
+    monkeypatch.delattr(vllm_config, "aux_output_config")
+    monkeypatch.delattr(type(vllm_config), "aux_output_config", raising=False)
+    vllm_config.parallel_config.worker_cls = "auto"
+    platform.check_and_update_config(vllm_config)
+    assert vllm_config.parallel_config.worker_cls.endswith(".DriveWorker")
+
+
+def test_a_config_that_cannot_be_read_is_refused_with_the_supported_releases(platform, vllm_config, monkeypatch):
+    monkeypatch.setattr(vllm_config, "offload_config", object())
+    with pytest.raises(ConfigError, match=r"supports vLLM 0\.26 to .* cannot read vLLM 0\..*'uva'"):
         platform.check_and_update_config(vllm_config)
 
 

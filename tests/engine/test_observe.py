@@ -1,13 +1,13 @@
 """Observing and recording a real `vllm serve`."""
 
 import json
-from types import SimpleNamespace
 
 import numpy as np
 
 from slotwise.analysis.files import read_lines
 from slotwise.analysis.recording import Recording
 from tests.commands import eventually, slotwise, total
+from tests.engine.dispatch import vllms_padding
 from tests.paged.reference import expected, prompt_ids
 
 AWAY = "Slotwise drops steps until the sidecar is back"
@@ -50,38 +50,13 @@ def test_padding_is_that_of_vllms_dispatcher_and_the_recording_replays_to_the_sa
         8,
     )
 
-    dispatcher, padding = vllms_dispatcher(config), 0
-    for _, _, step in recording.steps():
-        if counts := step.num_scheduled_tokens.tolist():
-            padding += dispatcher.dispatch(sum(counts), uniform_decode=max(counts) == 1)[1].num_tokens - sum(counts)
-    assert samples["slotwise_padding_tokens_total", "graph"] == padding > 0
+    assert samples["slotwise_padding_tokens_total", "graph"] == vllms_padding(recording, engine.v2, {}) > 0
 
     report = json.loads(slotwise("replay", path, "--target", "embedded", "--json").stdout)
     totals = {"steps": "composition", "tokens": "tokens", "kv_blocks": "kv_blocks", "padding_tokens": "padding_tokens"}
     for name, key in totals.items():
         assert {label: samples[f"slotwise_{name}_total", label] for label in report[key]} == report[key]
     assert (report["swaps"], report["steps_verified"]) == (samples["slotwise_reorder_swaps_total",], len(recording))
-
-
-def vllms_dispatcher(config):
-    from vllm.config import CUDAGraphMode
-    from vllm.v1.cudagraph_dispatcher import CudagraphDispatcher
-
-    mode, sizes = CUDAGraphMode[config.graph_mode], list(config.capture_sizes)
-    compilation = SimpleNamespace(
-        cudagraph_mode=mode,
-        cudagraph_capture_sizes=sizes,
-        max_cudagraph_capture_size=sizes[-1],
-        compile_sizes=[],
-        is_attention_compiled_piecewise=lambda: True,
-    )
-    dispatcher = CudagraphDispatcher(
-        SimpleNamespace(
-            compilation_config=compilation, scheduler_config=config, num_speculative_tokens=0, lora_config=None
-        )
-    )
-    dispatcher.initialize_cudagraph_keys(mode)
-    return dispatcher
 
 
 def test_killing_the_sidecar_in_mid_generation_changes_no_token(engine):

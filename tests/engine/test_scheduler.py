@@ -8,7 +8,10 @@ import pytest
 from slotwise.analysis.files import read_lines
 from slotwise.analysis.simulator import STEP_BASE_S, STEP_PER_TOKEN_S, Simulator, size_to_trace
 from slotwise.analysis.traces import read_azure
+from slotwise.vllm.adapter.drive import runner_output
+from tests.benchmarks.peer.host import vllm_config
 from tests.streams import SHARED
+from tests.vllm_host.scheduler import build_scheduler, kv_cache_config
 
 TRACE = SHARED / "traces" / "AzureLLMInferenceTrace_conv.csv"
 pytestmark = [
@@ -18,31 +21,16 @@ pytestmark = [
 
 
 def real_scheduler(config):
-    from tests.benchmarks.peer.host import vllm_config
-
-    engine = vllm_config(config.to_dict() | {"prefix_caching": True, "async_scheduling": False}, v2=False)
-    import torch
-    from vllm.v1.core.sched.scheduler import Scheduler
-    from vllm.v1.core.single_type_kv_cache_manager import register_all_kvcache_specs
-    from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheGroupSpec
-    from vllm.v1.structured_output import StructuredOutputManager
-
-    register_all_kvcache_specs(engine)
-    block_size, engine.cache_config.num_gpu_blocks = config.kv_groups[0].block_size, config.num_blocks
-    spec = FullAttentionSpec(block_size=block_size, num_kv_heads=1, head_size=64, dtype=torch.float32)
-    cache = KVCacheConfig(config.num_blocks, [], [KVCacheGroupSpec(["layer"], spec)])
-    return Scheduler(engine, cache, StructuredOutputManager(engine), block_size, block_size)
+    """The scheduler, and the function that hashes a request's blocks for it."""
+    engine = vllm_config(config.to_dict() | {"prefix_caching": True, "async_scheduling": False})
+    return build_scheduler(engine, kv_cache_config([{"block_size": config.kv_groups[0].block_size}], config.num_blocks))
 
 
-def real_requests(trace, block_size):
+def real_requests(trace, hasher):
     """Each prompt repeats a token of its own, since the trace tells of no shared prefix."""
     from vllm.sampling_params import SamplingParams
-    from vllm.utils.hashing import sha256
-    from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
     from vllm.v1.request import Request
 
-    init_none_hash(sha256)
-    hasher = get_request_block_hasher(block_size, sha256)
     for index, each in enumerate(trace):
         params = SamplingParams(max_tokens=max(each.num_output_tokens, 1))
         prompt = [index] * each.num_prompt_tokens
@@ -51,10 +39,8 @@ def real_requests(trace, block_size):
 
 def run_vllm(config, trace):
     """The rows of each step, and the number of preemptions."""
-    scheduler = real_scheduler(config)
-    from vllm.v1.outputs import ModelRunnerOutput
-
-    requests = list(real_requests(trace, config.kv_groups[0].block_size))
+    scheduler, hasher = real_scheduler(config)
+    requests = list(real_requests(trace, hasher))
     arriving, clock_s, rows = deque(requests), 0.0, []
     while arriving or scheduler.has_unfinished_requests():
         if not scheduler.has_unfinished_requests():
@@ -64,7 +50,7 @@ def run_vllm(config, trace):
         output = scheduler.schedule()
         ids = list(output.num_scheduled_tokens)
         sampled = [[] if scheduler.requests[req_id].is_prefill_chunk else [0] for req_id in ids]
-        scheduler.update_from_output(output, ModelRunnerOutput(ids, {each: at for at, each in enumerate(ids)}, sampled))
+        scheduler.update_from_output(output, runner_output(ids, sampled))
         rows.append(len(ids))
         clock_s += STEP_BASE_S + STEP_PER_TOKEN_S * output.total_num_scheduled_tokens
     return rows, sum(request.num_preemptions for request in requests)
