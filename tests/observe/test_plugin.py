@@ -15,7 +15,7 @@ from tests.scheduler_outputs import scheduler_output
 
 
 @pytest.fixture
-def vllm(monkeypatch):
+def vllm(monkeypatch, tmp_path):
     class WorkerWrapperBase:
         def init_worker(self):
             pass
@@ -34,7 +34,7 @@ def vllm(monkeypatch):
     )
     for name in ("vllm", "vllm.ray", "vllm.v1.worker.worker_base"):
         monkeypatch.setitem(sys.modules, name, modules)
-    monkeypatch.setenv("SLOTWISE_OBSERVE", "127.0.0.1:1")
+    monkeypatch.setenv("SLOTWISE_OBSERVE", f"unix://{tmp_path}/s")
     return modules
 
 

@@ -130,6 +130,7 @@ def test_a_release_that_cannot_be_hooked_starts_and_is_listed_once_by_a_later_si
     code = f"{load}; import subprocess, sys; subprocess.run([sys.executable, '-c', {load!r}]); print(); input()"
     address, log = f"unix://{tmp_path}/s", tmp_path / "log"
     variables = os.environ | {"SLOTWISE_OBSERVE": address, "PYTHONPATH": str(tmp_path)}
+    variables.pop("SLOTWISE_OBSERVE_TOLD", None)  # Another test may have failed to load the plugin in this process.
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with (
         log.open("w") as stderr,

@@ -29,7 +29,7 @@ def register() -> None:
     try:
         is_first_call = _hook_workers(target)
     except Exception as error:
-        logger.exception("Slotwise is not observing this engine: %s", explain(error))
+        logger.exception("Slotwise cannot observe this release of vLLM: %s", explain(error))
         with suppress(OSError, ValueError):
             _tell_from_a_process(target, explain(error))
         return

@@ -43,11 +43,13 @@ class Observer:
             else:
                 rank_name = "first rank of the last pipeline stage" if needs_results else "first rank"
                 logger.info("Slotwise observes this engine through its %s, which has the same steps", rank_name)
+        except UnknownEngineError as error:
+            logger.warning("Slotwise is not observing this engine: %s", explain(error))
+            self._tell("unsupported", error)
         except Exception as error:
-            is_known = isinstance(error, UnknownEngineError | ConfigError)
-            logger.warning("Slotwise is not observing this engine: %s", explain(error), exc_info=not is_known)
+            logger.exception("Slotwise is not observing this engine, as it cannot read its config: %s", explain(error))
             if is_reporting:
-                self._tell("unsupported" if isinstance(error, UnknownEngineError) else "config", error)
+                self._tell("config", error)
 
     def before_step(self, scheduler_output: Any) -> None:
         """Before, because runners change the output's lists."""
