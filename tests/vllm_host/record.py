@@ -38,7 +38,7 @@ STREAMS = {
     "async_hybrid": Setup(
         (FULL, WINDOW, MAMBA), 2, depth=2, num_blocks=120, compilation=graphs(MODES[0], [8, 40, 100], [1, 4]), seed=2
     ),
-    "chunked": Setup((FULL, CHUNKED), depth=3, compilation=graphs("FULL", [5, 14, 64], [2, 7]), seed=3),
+    "chunked": Setup((FULL, CHUNKED), 2, depth=3, compilation=graphs("FULL", [5, 14, 64], [2, 7]), seed=3),
 }
 SHAPE = "[graph mode, padded tokens, padded requests or null where the graph does not fix them]"
 CONFIG = "the settings given to vLLM, under Slotwise's names"
@@ -171,6 +171,7 @@ def record_stream(name, setup, num_steps=400):
         contexts = [step.context_lens[req_id] for req_id in host.order]
         shape = host.graph and shape_of(*host.graph)
         records.append(compact({"step": fields, "order": host.order, "shape": shape, "context_lens": contexts}))
+    depth = {"async_scheduling_depth": setup.depth} if setup.depth > 2 else {}
     state = {"num_speculative_blocks": setup.num_spec_tokens}
     groups = [group | state if group.get("recurrent") else group for group in setup.kv_groups]
     header = {
@@ -178,7 +179,7 @@ def record_stream(name, setup, num_steps=400):
             f"its scheduler, with {setup.depth} step(s) in flight, on synthetic requests and tokens (seed "
             f"{setup.seed}), and the host code of its V2 runner on a CPU"
         ),
-        "config": config_of(setup) | {"kv_groups": groups, "async_spec": async_spec},
+        "config": config_of(setup) | {"kv_groups": groups, "async_spec": async_spec, **depth},
         "fields": {
             "config": CONFIG,
             "step": "the SchedulerOutput, in the JSON form of Slotwise's steps",
