@@ -293,5 +293,6 @@ def test_the_plugin_says_so_where_there_is_no_worker_to_wrap(monkeypatch, caplog
     register()
     assert not caplog.text
     monkeypatch.setenv("SLOTWISE_OBSERVE", "127.0.0.1:1")
+    monkeypatch.setenv("SLOTWISE_OBSERVE_TOLD", "1")  # Or a process would try to tell a sidecar until the tests end.
     register()
     assert "cannot observe this release" in caplog.text
