@@ -14,7 +14,7 @@ def vllm_config():
     from tests.benchmarks.peer.host import vllm_config
 
     settings = Config(num_blocks=64, max_model_len=128).to_dict()
-    return vllm_config(settings | {"prefix_caching": True, "async_scheduling": False})
+    return vllm_config(settings | {"prefix_caching": True, "async_scheduling": False, "async_scheduling_depth": None})
 
 
 @pytest.fixture

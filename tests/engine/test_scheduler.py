@@ -22,7 +22,8 @@ pytestmark = [
 
 def real_scheduler(config):
     """The scheduler, and the function that hashes a request's blocks for it."""
-    engine = vllm_config(config.to_dict() | {"prefix_caching": True, "async_scheduling": False})
+    others = {"prefix_caching": True, "async_scheduling": False, "async_scheduling_depth": None}
+    engine = vllm_config(config.to_dict() | others)
     return build_scheduler(engine, kv_cache_config([{"block_size": config.kv_groups[0].block_size}], config.num_blocks))
 
 
