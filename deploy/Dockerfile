@@ -1,4 +1,4 @@
-# The sidecar. From the repository's root: docker build --file deploy/Dockerfile --tag slotwise:0.1.0 .
+# The sidecar. From the repository's root: docker build --file deploy/Dockerfile --tag slotwise:0.2.0 .
 ARG BASE=python:3.11-slim
 FROM ${BASE}
 

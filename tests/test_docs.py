@@ -12,7 +12,7 @@ from slotwise.client import Config, KVGroup
 from slotwise.planner.buckets.settings import Axis, Bucketing
 from tests.commands import ROOT, needs, needs_torch
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "tests/vectors/README.md"]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "tests/vectors/README.md"]
 
 
 @pytest.fixture(scope="module")

@@ -18,7 +18,7 @@ spec:
       enableServiceLinks: false
       containers:
         - name: slotwise
-          image: slotwise:0.1.0
+          image: slotwise:0.2.0
           args: [slotwise, serve] # No supervisor: here the kubelet's restarts harm nobody.
           env:
             - name: SLOTWISE_GRPC

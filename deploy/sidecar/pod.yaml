@@ -11,7 +11,7 @@ spec:
       initContainers:
         # No probes: a failing one would hold the worker back, or take its pod out of service.
         - name: slotwise
-          image: slotwise:0.1.0
+          image: slotwise:0.2.0
           restartPolicy: Always
           env:
             # The worker may run as any user, and only this pod sees the folder.

@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import subprocess
+from importlib.metadata import version
 
 import pytest
 
@@ -149,3 +150,7 @@ def test_the_start_of_each_public_trace(name):
     totals = report(SHARED / "traces" / name, "--limit", 150)
     assert (totals["requests"], totals["metrics_checked"]) == (150, True)
     assert totals["steps_verified"] == totals["steps"] > 0
+
+
+def test_version_is_that_of_the_installed_package():
+    assert slotwise("--version").stdout == f"slotwise {version('slotwise')}\n"

@@ -246,22 +246,24 @@ def test_after_a_step_that_the_sidecar_refuses_counting_goes_on(own_sidecar, cap
     observer.close()
 
 
-def test_only_an_engines_first_rank_reports(caplog):
+def test_only_an_engines_first_rank_reports(caplog, tmp_path):
     caplog.set_level(logging.INFO)
-    assert Observer("127.0.0.1:1", worker(FLAT, rank=3, tensor_parallel_size=4))._session is None
+    assert Observer(f"unix://{tmp_path}/absent", worker(FLAT, rank=3, tensor_parallel_size=4))._session is None
     assert "through its first rank" in caplog.text
 
 
 @pytest.mark.parametrize(
     ("target", "engine", "said"),
     [
-        ("127.0.0.1:1", worker(FLAT, Runner), "and not tests.observe.engines.Runner"),
-        ("127.0.0.1:1", SimpleNamespace(), "cannot read its config"),
+        ("unix://{}/absent", worker(FLAT, Runner), "and not tests.observe.engines.Runner"),
+        ("unix://{}/absent", SimpleNamespace(), "cannot read its config"),
         ("/run/socket", worker(FLAT), "'/run/socket' is neither unix:///path nor host:port"),
     ],
 )
-def test_it_says_why_it_is_not_observing(caplog, target, engine, said):
-    Observer(target, engine).before_step(None)
+def test_it_says_why_it_is_not_observing(caplog, tmp_path, target, engine, said):
+    observer = Observer(target.format(tmp_path), engine)
+    observer.before_step(None)
+    observer.close()
     assert ("is not observing" in caplog.text, said in caplog.text) == (True, True)
 
 
@@ -269,6 +271,7 @@ def test_a_step_that_cannot_be_read_stops_observing_and_not_the_engine(own_sidec
     observer = Observer(own_sidecar.target, worker(FLAT))
     for _ in range(2):
         observer.before_step(object())
+    observer.close()
     assert caplog.text.count("has stopped observing") == 1
 
 
@@ -288,11 +291,11 @@ def test_ascend_is_known_by_its_runners_module(module, profile):
     assert (found.config.profile, found.config.sequence_parallel_size) == (profile, 2)
 
 
-def test_the_plugin_says_so_where_there_is_no_worker_to_wrap(monkeypatch, caplog):
+def test_the_plugin_says_so_where_there_is_no_worker_to_wrap(monkeypatch, caplog, tmp_path):
     monkeypatch.setitem(sys.modules, "vllm.v1.worker.worker_base", None)
     register()
     assert not caplog.text
-    monkeypatch.setenv("SLOTWISE_OBSERVE", "127.0.0.1:1")
+    monkeypatch.setenv("SLOTWISE_OBSERVE", f"unix://{tmp_path}/absent")
     monkeypatch.setenv("SLOTWISE_OBSERVE_TOLD", "1")  # Or a process would try to tell a sidecar until the tests end.
     register()
     assert "cannot observe this release" in caplog.text

@@ -7,7 +7,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-CACHE = Path(__file__).parents[2] / ".tools" / "vllm"
+CACHE = Path(__file__).parents[2] / ".vllm-sources"
 
 
 def fetch(version):

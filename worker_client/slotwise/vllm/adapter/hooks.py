@@ -59,7 +59,7 @@ def pass_on_through_ray(*prefixes: str) -> None:
 
 
 def ray_bypasses_hooks() -> bool:
-    """Ray's older executor, an option in 0.26 and 0.27, calls the runner directly."""
+    """Ray's older executor, an option up to 0.32, calls the runner directly."""
     from vllm import envs
 
     return not getattr(envs, "VLLM_USE_RAY_V2_EXECUTOR_BACKEND", True)
