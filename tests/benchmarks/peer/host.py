@@ -177,7 +177,13 @@ def vllm_config(stream_config, v2=True, compilation=None):
             max_num_seqs=stream_config["max_num_seqs"],
             max_num_batched_tokens=stream_config["max_num_batched_tokens"],
             async_scheduling=stream_config["async_scheduling"],
-            **_given(stream_config, "async_scheduling_depth", "long_prefill_token_threshold", "policy"),
+            **_given(stream_config, "long_prefill_token_threshold", "policy"),
+            # 2 is the default, and the only depth before 0.35.
+            **(
+                {"async_scheduling_depth": depth}
+                if (depth := stream_config.get("async_scheduling_depth") or 2) > 2
+                else {}
+            ),
         ),
         speculative_config=config.SpeculativeConfig(**drafter) if num_drafts else None,
         compilation_config=config.CompilationConfig(
