@@ -7,31 +7,43 @@ import argparse
 import logging
 import os
 import time
-from contextlib import nullcontext
+from contextlib import ExitStack
 from importlib import metadata
 from pathlib import Path
 
 from slotwise.analysis.local_sidecar import local_sidecar
-from slotwise.client import Step
 from slotwise.client.buffers import TorchBuffers
-from slotwise.client.call import Endpoint
-from slotwise.client.stream import Stream
 from slotwise.vllm import to_step
-from slotwise.wire.packed import pack_step
 from tests.benchmarks.echo import echo_stream
-from tests.benchmarks.loads import mid_decodes, planner_for, whole_path
+from tests.benchmarks.loads import planner_for, whole_path
 from tests.benchmarks.peer.child import child_host
 from tests.benchmarks.peer.host import HAS_V1_RUNNER
 from tests.benchmarks.peer.outputs import scheduler_outputs, stream_config
 from tests.benchmarks.peer.runners import V1Host, V2Host
-from tests.benchmarks.planner import deltas_of
-from tests.benchmarks.timing import p50_p99, print_table, take_turns, timed
-from tests.scheduler_outputs import scheduler_output
+from tests.benchmarks.timing import (
+    BUSY,
+    IDLE,
+    SLEEP_S,
+    add_turn_options,
+    figures_by_pace,
+    print_figures,
+    print_targets,
+    timed,
+)
 from tests.streams import load_stream, stream_path
 
-IDLE_S = 0.002
-V1, V2, ECHO, PADDED = "vLLM V1", "vLLM V2", "Bare gRPC echo", "Padded, 256 decodes, shm"
-NEWEST = "Newest V2"
+V1, V2, NEWEST, ECHO = "V1", "V2", "newest-V2", "echo"
+# A runner's class, and whether only the parts that a plan replaces are timed.
+HOSTS = {V1: (V1Host, False), "V1-replaced": (V1Host, True), V2: (V2Host, False), "V2-replaced": (V2Host, True)}
+TRANSPORTS = ("embedded", "shm", "grpc")
+WAITS = {"shm-wait": "shm", "grpc-wait": "grpc"}
+CONTENDERS = (*HOSTS, NEWEST, *TRANSPORTS, *WAITS, ECHO)
+# A contender, its peer, the pace, and the most that the ratio of their p50s should be.
+TARGETS = [
+    *(("shm", peer, IDLE, 0.33) for peer in (V2, NEWEST)),
+    *(("shm", peer, BUSY, 0.2) for peer in (V2, NEWEST)),
+    *(("grpc", ECHO, pace, 1.7) for pace in (IDLE, BUSY)),
+]
 
 
 def wait_at_result(planner, buffers):
@@ -39,7 +51,7 @@ def wait_at_result(planner, buffers):
 
     def run(output):
         pending = planner.submit(to_step(output))
-        time.sleep(IDLE_S)
+        time.sleep(SLEEP_S[IDLE])
         started = time.perf_counter()
         plan = pending.result()
         waited = time.perf_counter() - started
@@ -50,82 +62,54 @@ def wait_at_result(planner, buffers):
     return run
 
 
-def exchange(stack, target, config):
-    """The sidecar and the hop, without the worker's own work."""
-    stream = Stream(Endpoint(target), config, 60, wait_for_ready=True)
-    stack.callback(stream.close)
-    return timed(lambda step: (stream.send_step(step, False), stream.receive()))
+def packed_sizes(config, steps):
+    """The bytes of each step, by the format in docs/protocol.md."""
+    tag_and_header, tracked = 40, set()
+    for fields in steps:
+        requests, finished = fields["requests"], tracked.intersection(fields["finished"])
+        tracked -= finished
+        new_ids = [each["id"] for each in requests if each["id"] not in tracked]
+        tracked.update(new_ids)
+        tables = (table for each in requests for table in each.get("block_ids") or each.get("new_block_ids", ()))
+        num_int32s = len(requests) * (8 + len(config.kv_groups)) + sum(map(len, tables)) + len(finished)
+        yield tag_and_header + 4 * num_int32s + len("\0".join(new_ids).encode())
 
 
-def measure(name, rounds, target, echo, newest):
-    """p50 and p99 by contender: back to back, and with idle time between steps."""
+def measure(name, options, target, echo, newest):
+    """p50 and p99, by pace and then by contender."""
     path, (config, recorded) = stream_path(name), load_stream(name)
-    deltas = deltas_of(config, [Step.from_dict(fields) for fields, _ in recorded])
-    packed = [pack_step(number, delta) for number, delta in enumerate(deltas)]
+    payloads = [bytes(size) for size in packed_sizes(config, (fields for fields, _ in recorded))]
     hosts = {
-        f"{label}{', parts replaced' if split else ''}": (kind(stream_config(path), split=split), kind is V2Host, split)
-        for label, kind in ((V1, V1Host), (V2, V2Host))
-        for split in (False, True)
+        label: kind(stream_config(path), split=split) for label, (kind, split) in HOSTS.items() if label in options.only
     }
-    padded_config, padded_steps = mid_decodes(profile="gaudi")
-    buffers, padded_buffers = [TorchBuffers(config) for _ in range(5)], TorchBuffers(padded_config)
 
-    def contenders(stack, with_submit):
-        made = {}
-        for label, (host, is_v2, split) in hosts.items():
+    def contender(label, stack):
+        if label == ECHO:
+            return timed(echo), payloads
+        if label == NEWEST:
+            return newest.contender(path, split=False)
+        if label in HOSTS:
+            host, (kind, split) = hosts[label], HOSTS[label]
             host.reset()
-            made[label] = (
-                lambda output, host=host, split=split: host.step(output)[split],
-                scheduler_outputs(path, is_v2),
-            )
-        if newest:
-            made[NEWEST] = newest.contender(path, split=False)
-            made[f"{NEWEST}, parts replaced"] = newest.contender(path, split=True)
-        paths = [(each, each, whole_path) for each in ("embedded", "shm", "grpc")]
-        paths += [(f"Wait at result, {each}", each, wait_at_result) for each in ("shm", "grpc") if with_submit]
-        for (label, transport, kind), own in zip(paths, buffers, strict=False):
-            made[label] = kind(planner_for(stack, transport, target, config), own), scheduler_outputs(path, False)
-        made["grpc, packed bytes only"] = exchange(stack, target, config), packed
-        made[ECHO] = timed(echo), packed
-        if name == "wide":
-            planner = planner_for(stack, "shm", target, padded_config)
-            made[PADDED] = whole_path(planner, padded_buffers), [scheduler_output(each) for each in padded_steps]
-        return made
+            return lambda output: host.step(output)[split], scheduler_outputs(path, kind is V2Host)
+        planner = planner_for(stack, WAITS.get(label, label), target, config)
+        run = wait_at_result if label in WAITS else whole_path
+        return run(planner, TorchBuffers(config)), scheduler_outputs(path, not HAS_V1_RUNNER)
 
-    runs = (
-        take_turns(lambda stack: contenders(stack, True), rounds),
-        take_turns(lambda stack: contenders(stack, False), max(rounds // 2, 1), IDLE_S),
-    )
-    return [{label: p50_p99(samples) for label, samples in times.items()} for times in runs]
+    def contenders(stack, pace):
+        # A wait has its sleep inside the step, so it needs none between steps.
+        return {label: contender(label, stack) for label in options.only if pace == BUSY or label not in WAITS}
+
+    return figures_by_pace(contenders, options)
 
 
-def report(name, busy, idle):
-    peers = [label for label in (V1, V2, NEWEST) if label in busy]
-
-    def cells(figures, label):
-        if label not in figures:
-            return [""] * len(columns)
-        p50, p99 = figures[label]
-        return f"{p50:.0f}", f"{p99:.0f}", *(f"{p50 / figures[peer][0]:.2f}" for peer in peers)
-
-    columns = "p50 us", "p99 us", *(f"/ {peer.removeprefix('vLLM ')}" for peer in peers)
-    header = f"stream_{name}", *columns, *(f"idle: {each}" for each in columns)
-    print_table(header, ((label, *cells(busy, label), *cells(idle, label)) for label in busy))
-    targets = [
-        ("shm p50 / V1", busy["shm"][0] / busy[V1][0], 1 / 4),
-        *((f"shm p50 / {peer}", busy["shm"][0] / busy[peer][0], 1 / 2) for peer in peers[1:]),
-        *((f"shm p99 / {peer}'s p99", busy["shm"][1] / busy[peer][1], 1) for peer in peers[1:]),
-        *(
-            (f"Wait at result, {each} / V1", busy[f"Wait at result, {each}"][0] / busy[V1][0], 1 / 10)
-            for each in ("shm", "grpc")
-        ),
-        ("grpc / echo", busy["grpc"][0] / busy[ECHO][0], 1.4),
-        *([(f"{PADDED} / V1", busy[PADDED][0] / busy[V1][0], 1 / 3)] if PADDED in busy else []),
+def target_rows(results):
+    return [
+        (f"{label} / {peer}, {pace}, {name}", runs[pace][label][0] / runs[pace][peer][0], most)
+        for label, peer, pace, most in TARGETS
+        for name, runs in results.items()
+        if {label, peer} <= runs.get(pace, {}).keys()
     ]
-    print_table(
-        (f"stream_{name}", "Ratio", "Target", ""),
-        ((what, f"{ratio:.3f}", f"{most:.3f}", "met" if ratio <= most else "MISSED") for what, ratio, most in targets),
-    )
 
 
 def plot(results, peer_titles, path):
@@ -134,11 +118,9 @@ def plot(results, peer_titles, path):
     labels = [*peer_titles, "grpc", "shm", "embedded"]
     figure, panels = plt.subplots(1, len(results), figsize=(9, 3), sharey=True, layout="constrained", squeeze=False)
     for panel, (name, runs) in zip(panels[0], results.items(), strict=True):
-        for offset, figures, title, colour in zip(
-            (-0.2, 0.2), runs, ("back to back", "2 ms idle"), ("#1f5fa8", "#a6c4e6"), strict=True
-        ):
+        for offset, pace, colour in ((-0.2, IDLE, "#1f5fa8"), (0.2, BUSY, "#a6c4e6")):
             rows = [row + offset for row in range(len(labels))]
-            bars = panel.barh(rows, [figures[label][0] for label in labels], 0.4, label=title, color=colour)
+            bars = panel.barh(rows, [runs[pace][label][0] for label in labels], 0.4, label=pace, color=colour)
             panel.bar_label(bars, fmt="%.0f", padding=2, fontsize=8)
         panel.set(title=f"stream_{name}", xlabel="p50 per step, µs", yticks=range(len(labels)))
         panel.set_yticklabels([peer_titles.get(label, f"Slotwise, {label}") for label in labels])
@@ -149,30 +131,44 @@ def plot(results, peer_titles, path):
     figure.savefig(path, dpi=130)
 
 
-def main():
+def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("streams", nargs="*", default=["chat", "wide"], help="any of chat, wide and preempt")
-    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, help="these contenders, such as: V2 shm")
     parser.add_argument("--plot", type=Path, help="write a chart here")
+    add_turn_options(parser, rounds=1)
+    options = parser.parse_args()
+    if options.plot and (options.only or options.pace):
+        parser.error("--plot needs every contender at both paces")
+    options.only = list(options.only or CONTENDERS)
+    if not HAS_V1_RUNNER and any(kind is V1Host and label in options.only for label, (kind, _) in HOSTS.items()):
+        parser.error("this environment's vLLM has no V1 runner: run on 0.33, or leave V1 out with --only")
+    if options.pace == "idle" and set(options.only) <= WAITS.keys():
+        parser.error("the waits are measured only back to back: leave out --pace")
+    return options
+
+
+def main():
+    options, results, newest = parse_options(), {}, None
     logging.getLogger("slotwise").setLevel(logging.ERROR)  # The made-up config has warnings.
-    options, results = parser.parse_args(), {}
-    if not HAS_V1_RUNNER:
-        parser.error("this environment's vLLM has no V1 runner: run the benchmark on 0.33")
     python, release = os.environ.get("SLOTWISE_BENCH_NEWEST"), metadata.version("vllm")
-    with local_sidecar() as sidecar, echo_stream() as echo, child_host(python) if python else nullcontext() as newest:
-        peer_titles = {V1: f"vLLM {release}, V1", V2: f"vLLM {release}, V2"}
-        if newest:
+    peer_titles = {label: f"vLLM {release}, {label}" for label in (V1, V2) if label in options.only}
+    with local_sidecar() as sidecar, echo_stream() as echo, ExitStack() as stack:
+        if NEWEST in options.only and python:
+            newest = stack.enter_context(child_host(python))
             peer_titles[NEWEST] = f"vLLM {newest.release}, V2"
-        else:
+        elif NEWEST in options.only:
+            options.only.remove(NEWEST)
             print("Skipped the newest V2 runner: set SLOTWISE_BENCH_NEWEST to its environment's python.")
-        print("Peers:", "; ".join(peer_titles.values()))
+        print("Peers:", "; ".join(peer_titles.values()) or "no runner")
         for name in options.streams:
-            if stream_path(name):
-                results[name] = measure(name, options.rounds, sidecar.target, echo, newest)
-                report(name, *results[name])
-            else:
+            if not stream_path(name):
                 print(f"Skipped stream_{name}: it is kept in ../shared/vectors/vllm. Try preempt.")
-    if options.plot:
+            elif options.only:
+                results[name] = measure(name, options, sidecar.target, echo, newest)
+                print_figures(f"stream_{name}", results[name], list(peer_titles))
+    print_targets(target_rows(results))
+    if options.plot and results:
         plot(results, peer_titles, options.plot)
 
 

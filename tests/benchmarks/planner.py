@@ -1,120 +1,96 @@
-"""The planner's parts beside a bare gRPC echo, and how its time grows. docs/performance.md has the method."""
+"""The whole path of each layout beside the plain flat one, and how it grows. docs/performance.md has the method."""
 
 import argparse
 import logging
-
-import numpy as np
+from functools import partial
 
 from slotwise.analysis.local_sidecar import local_sidecar
-from slotwise.client import Step
-from slotwise.planner.roster import Roster
-from slotwise.wire.packed import pack_step
-from slotwise.wire.packed_planner import PackedPlanner
-from slotwise.wire.warm_up import warm_up
-from tests.benchmarks.echo import echo_stream
+from slotwise.client import agree, dispatch
+from tests.benchmarks.cold_compile import report_cold_compile
 from tests.benchmarks.loads import decodes, mid_decodes, planner_for, prefills, whole_path
-from tests.benchmarks.timing import p50_p99, print_table, take_turns, timed
+from tests.benchmarks.timing import add_turn_options, figures_by_pace, print_figures, print_targets
 from tests.scheduler_outputs import scheduler_output
-from tests.streams import STREAMS, load_stream, stream_path
 
-TRANSPORTS = ("embedded", "shm")
-
-
-def deltas_of(config, steps):
-    roster = Roster(config)
-    for each in steps:
-        delta = roster.resolve(each)
-        roster.commit(delta)
-        yield delta
-
-
-def beside_echo(name, rounds, echo):
-    config, recorded = load_stream(name)
-    deltas = list(deltas_of(config, [Step.from_dict(fields) for fields, _ in recorded]))
-    packed = [pack_step(number, delta) for number, delta in enumerate(deltas)]
-    times = take_turns(
-        lambda _: {
-            "Bare gRPC echo": (timed(echo), packed),
-            "Planner alone": (timed(PackedPlanner(config).plan), deltas),
+DATA_PARALLEL = "data-parallel"
+# Each table's title and loads. A load has its maker, and the most that its time should be of the first load's.
+TABLES = {
+    "layouts": (
+        "256 decodes, context 1,200",
+        {
+            "flat": (mid_decodes, None),
+            "padded": (partial(mid_decodes, profile="gaudi"), 1.3),
+            "contiguous": (partial(mid_decodes, profile="gaudi", contiguous_pa=True), None),
+            "ascend": (partial(mid_decodes, profile="ascend"), 1.25),
+            "dcp": (partial(mid_decodes, dcp_size=2), 1.25),
+            "int32": (partial(mid_decodes, slot_dtype="int32"), 1.25),
+            DATA_PARALLEL: (mid_decodes, 1.25),
         },
-        rounds,
-    )
-    figures = {contender: p50_p99(samples) for contender, samples in times.items()}
-    print_table(
-        (f"stream_{name}", "p50 us", "p99 us", "p50 / echo"),
-        (
-            (each, f"{p50:.0f}", f"{p99:.0f}", f"{p50 / figures['Bare gRPC echo'][0]:.1%}")
-            for each, (p50, p99) in figures.items()
-        ),
-    )
+    ),
+    "context": (
+        "Context of 256 decodes",
+        {"1K": (partial(decodes, 1_000), None), "128K": (partial(decodes, 128_000), 1.5)},
+    ),
+    "rows": ("Decodes", {f"{rows}": (partial(decodes, 1_000, rows), None) for rows in (256, 2_560)}),
+    "prefills": ("Prefill tokens", {f"{tokens}": (partial(prefills, tokens), None) for tokens in (4_096, 40_960)}),
+}
 
 
-def with_arrays(planner):
-    """A plain flat batch makes all its views when one is first read. The other kinds have made theirs by then."""
-    return timed(lambda step: [batch.slot_mapping for batch in planner.plan(step).batches])
+def agreed_with_twin(config):
+    """The shape that two ranks settle on when both have a full batch of decodes."""
+    own = dispatch(config, config.max_num_seqs, uniform_decode=True)
+    return agree(config, [own, own])[0]
 
 
-def compare(title, loads, rounds, target):
-    """Each load's p50 beside the first one's: of `plan` on a ready Step, and with torch of the whole path too."""
-    steps = {name: [Step.from_dict(fields) for fields in load] for name, (_, load) in loads.items()}
-    outputs = {name: [scheduler_output(fields) for fields in load] for name, (_, load) in loads.items()}
-    buffers = {name: TorchBuffers(config) for name, (config, _) in loads.items()} if TorchBuffers else {}
+def compare(title, loads, target, options):
+    """Prints each load's time beside the first one's, and returns the rows for the table of targets."""
+    from slotwise.client.buffers import TorchBuffers  # It needs torch, which `--compile` does not.
 
-    def contenders(stack):
-        made = {}
-        for name, (config, _) in loads.items():
-            for transport in TRANSPORTS:
-                planner = planner_for(stack, transport, target, config)
-                made[name, f"plan(), {transport}"] = timed(planner.plan), steps[name]
-            planner = planner_for(stack, "embedded", target, config)
-            made[name, "and its arrays, embedded"] = with_arrays(planner), steps[name]
-            if buffers:
-                planner = planner_for(stack, "shm", target, config)
-                made[name, "whole path, shm"] = whole_path(planner, buffers[name]), outputs[name]
-        return made
+    first, made = next(iter(loads)), {}
+    for name, (make, _) in loads.items():
+        if name == first or not options.only or name in options.only:
+            config, steps = make()
+            made[name] = config, [scheduler_output(fields) for fields in steps]
 
-    p50 = {key: np.median(samples) for key, samples in take_turns(contenders, rounds).items()}
-    first, columns = next(iter(loads)), list(dict.fromkeys(column for _, column in p50))
-    print_table(
-        (title, *columns),
-        (
-            (name, *(f"{p50[name, each]:.0f} ({p50[name, each] / p50[first, each]:.2f}x)" for each in columns))
-            for name in loads
-        ),
-    )
+    def contenders(stack, _):
+        paths = {}
+        for name, (config, outputs) in made.items():
+            planner = planner_for(stack, options.transport, target, config)
+            agreed = agreed_with_twin(config) if name == DATA_PARALLEL else None
+            paths[name] = whole_path(planner, TorchBuffers(config), agreed), outputs
+        return paths
+
+    runs = figures_by_pace(contenders, options)
+    print_figures(f"{title}, {options.transport}", runs, [first])
+    return [
+        (f"{name} / {first}, {pace}", figures[name][0] / figures[first][0], most)
+        for name, (_, most) in loads.items()
+        for pace, figures in runs.items()
+        if most and name in figures
+    ]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("streams", nargs="*", default=["wide", "chat"], help=f"any of {', '.join(STREAMS)}")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--table", nargs="+", choices=TABLES, default=list(TABLES))
+    names = [name for _, loads in TABLES.values() for name in loads]
+    parser.add_argument("--only", nargs="+", choices=names, help="these loads, beside their table's first")
+    parser.add_argument("--transport", choices=["shm", "embedded", "grpc"], default="shm", help="targets are for shm")
+    parser.add_argument("--compile", action="store_true", help="measure a cold compile, in place of the tables")
+    parser.add_argument("--baseline", help="with --compile: another checkout, to measure in the same run")
+    add_turn_options(parser, rounds=4)
     options = parser.parse_args()
+    if options.compile:
+        report_cold_compile(options.baseline)
+        return
     logging.disable(logging.WARNING)  # Of the made-up configs.
-    warm_up()
-    with local_sidecar() as sidecar, echo_stream() as echo:
-        for name in options.streams:
-            if stream_path(name):
-                beside_echo(name, options.rounds, echo)
-            else:
-                print(f"Skipped stream_{name}: it is kept in ../shared/vectors/vllm. Try hybrid.")
-        setup = options.rounds, sidecar.target
-        compare("Decodes", {f"{rows:,}": decodes(1000, rows, 200) for rows in (256, 2560)}, *setup)
-        compare("Prefill tokens", {f"{tokens:,}": prefills(tokens) for tokens in (4096, 40960)}, *setup)
-        compare(
-            "Context of 256 decodes", {f"{each:,}": decodes(each, num_steps=200) for each in (1000, 128_000)}, *setup
-        )
-        layouts = {
-            "flat": {},
-            "padded": {"profile": "gaudi"},
-            "padded, contiguous": {"profile": "gaudi", "contiguous_pa": True},
-        }
-        compare("256 decodes, context 1,200", {name: mid_decodes(**each) for name, each in layouts.items()}, *setup)
+    targets = []
+    with local_sidecar() as sidecar:
+        for title, loads in map(TABLES.get, options.table):
+            if not options.only or loads.keys() & options.only:
+                targets += compare(title, loads, sidecar.target, options)
+    if options.transport == "shm":
+        print_targets(targets)
 
-
-try:
-    from slotwise.client.buffers import TorchBuffers
-except ModuleNotFoundError:  # No torch.
-    TorchBuffers = None
 
 if __name__ == "__main__":
     main()
