@@ -5,8 +5,7 @@ import pytest
 from hypothesis import settings
 
 from slotwise.analysis.local_sidecar import local_sidecar
-from slotwise.server.shared_memory import compile_doorbell
-from slotwise.wire.warm_up import warm_up
+from slotwise.server.kernels import load_kernels
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -50,8 +49,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def kernels():
     """Compiled once here, so that every sidecar finds them in the cache."""
-    warm_up()
-    compile_doorbell()
+    load_kernels()
 
 
 @pytest.fixture(scope="session")

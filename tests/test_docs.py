@@ -9,7 +9,7 @@ import pytest
 
 from slotwise.analysis.local_sidecar import local_sidecar
 from slotwise.client import Config, KVGroup
-from slotwise.planner.buckets.settings import Axis, Bucketing
+from slotwise.planner.settings.bucketing import Axis, Bucketing
 from tests.commands import ROOT, needs, needs_torch
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "tests/vectors/README.md"]

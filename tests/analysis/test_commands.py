@@ -10,7 +10,7 @@ import pytest
 
 from slotwise.analysis.replay import require_agreement
 from slotwise.client import VerificationError
-from slotwise.planner.tally import Tally
+from slotwise.stats.tally import Tally
 from tests.cases import config
 from tests.commands import ROOT, SLOTWISE, eventually, slotwise
 from tests.streams import SHARED, load_stream

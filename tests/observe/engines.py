@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import numpy as np
 
 from slotwise.client import Step, connect
-from slotwise.planner.outline import outline_of
-from slotwise.planner.tally import Tally
+from slotwise.planner.counts import outline_of
+from slotwise.stats.tally import Tally
 from tests.commands import eventually
 from tests.scheduler_outputs import scheduler_output
 

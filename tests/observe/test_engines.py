@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from slotwise.analysis.local_sidecar import local_sidecar
-from slotwise.planner.kv_group import KVGroup
+from slotwise.planner.settings.kv_group import KVGroup
 from slotwise.vllm.observe import register
 from slotwise.vllm.observe.engines import UnknownEngineError, recognise
 from slotwise.vllm.observe.observer import Observer

@@ -8,7 +8,7 @@ import grpc
 import pytest
 
 from slotwise.client import Step, connect
-from slotwise.planner.pipeline import Pipeline
+from slotwise.planner.core import Pipeline
 from slotwise.server.metrics import shapes_hash
 from slotwise.v1 import planner_pb2 as pb
 from slotwise.v1.planner_pb2_grpc import PlannerServiceStub

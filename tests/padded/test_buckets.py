@@ -3,7 +3,7 @@
 import pytest
 
 from slotwise.client import Config, ConfigError, StepError, connect, dispatch, read_gaudi_env
-from slotwise.planner.buckets.coverage import Gap, find_gaps
+from slotwise.planner.layouts.padded.buckets.coverage import Gap, find_gaps
 from tests.cases import known, new, step
 from tests.padded.cases import batches, gaudi, groups, planned, prefills
 

@@ -9,8 +9,8 @@ import pytest
 from slotwise.analysis.simulator import Simulator
 from slotwise.analysis.traces import TraceRequest
 from slotwise.client import Config, Step, Verifier, connect
-from slotwise.planner.buckets.coverage import find_gaps
-from slotwise.planner.buckets.largest import largest_arrays
+from slotwise.planner.layouts.padded.buckets.coverage import find_gaps
+from slotwise.planner.layouts.padded.buckets.largest import largest_arrays
 
 
 def random_config(rng):

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from slotwise.client import Config, ConfigError, StepError, read_gaudi_env
-from slotwise.planner.buckets.file import parse_bucket_file
-from slotwise.planner.buckets.lookup import decode_shape, fallback_value, prompt_shape
+from slotwise.planner.layouts.padded.buckets.file import parse_bucket_file
+from slotwise.planner.layouts.padded.buckets.lookup import decode_shape, fallback_value, prompt_shape
 from slotwise.planner.kernel import entry_point
-from slotwise.planner.padded_settings import PaddedSettings, padded_settings_of
-from slotwise.planner.stages.bypass import why_bypass
+from slotwise.planner.layouts.padded.settings import PaddedSettings, padded_settings_of
+from slotwise.planner.layouts.padded.bypass import why_bypass
 from tests.cases import new
 from tests.padded.cases import groups, planned, prefills, settings_of
 from tests.vector_files import each_case

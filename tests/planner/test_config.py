@@ -1,7 +1,7 @@
 import pytest
 
 from slotwise.client import Config, ConfigError, KVGroup
-from slotwise.planner.buckets.settings import Axis, Bucketing
+from slotwise.planner.settings.bucketing import Axis, Bucketing
 from slotwise.v1 import planner_pb2 as pb
 
 

@@ -3,10 +3,10 @@
 import pytest
 
 from slotwise.client import Step
-from slotwise.planner.outline import outline_of
-from slotwise.planner.pipeline import Pipeline
-from slotwise.planner.profiles import PROFILES
-from slotwise.planner.roster import Roster
+from slotwise.planner.counts import outline_of
+from slotwise.planner.core import Pipeline
+from slotwise.planner.settings.profiles import PROFILES
+from slotwise.planner.requests.fixed_rows import FixedRows
 from tests.streams import load_stream
 from tests.transports.test_same_plans import config_for
 

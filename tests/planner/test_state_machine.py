@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
 from slotwise.client import Config, Step, StepError, Verifier, agree, connect, dispatch
-from slotwise.planner.pipeline import Pipeline
-from slotwise.planner.roster import Roster
+from slotwise.planner.core import Pipeline
+from slotwise.planner.requests.fixed_rows import FixedRows
 from slotwise.wire.packed import pack_plan, pack_snapshot, pack_step, unpack_plan, unpack_snapshot, unpack_step
 from tests.cases import known
 

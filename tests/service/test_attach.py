@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from slotwise.client import Step, Verifier, connect
-from slotwise.planner.pipeline import Pipeline
-from slotwise.planner.roster import Roster
+from slotwise.planner.core import Pipeline
+from slotwise.planner.requests.fixed_rows import FixedRows
 from slotwise.v1 import planner_pb2 as pb
 from slotwise.v1.planner_pb2_grpc import PlannerServiceStub
 from slotwise.wire.packed import pack_plan, pack_snapshot, pack_step

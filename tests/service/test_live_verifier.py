@@ -4,8 +4,8 @@ import pytest
 
 from slotwise.analysis.local_sidecar import local_sidecar
 from slotwise.client import Step, connect
-from slotwise.planner.pipeline import Pipeline
-from slotwise.planner.roster import Roster
+from slotwise.planner.core import Pipeline
+from slotwise.planner.requests.fixed_rows import FixedRows
 from slotwise.server.live_verifier import MAX_BACKLOG, LiveVerifier
 from slotwise.server.side_process import Feed
 from slotwise.wire.packed import pack_plan, pack_step

@@ -14,8 +14,8 @@ from slotwise.analysis.local_sidecar import local_sidecar
 from slotwise.analysis.recording import Recording
 from slotwise.analysis.replay import require_agreement
 from slotwise.client import Step, Verifier, connect
-from slotwise.planner.outline import outline_of
-from slotwise.planner.tally import Tally
+from slotwise.planner.counts import outline_of
+from slotwise.stats.tally import Tally
 from slotwise.server.record_folder import RecordFolder
 from slotwise.vllm.observe.observer import Observer
 from tests.cases import batch, config, known, new

@@ -13,7 +13,7 @@ import numpy as np
 
 from slotwise.analysis.simulator import Simulator
 from slotwise.client import Config, Step, Verifier, WireError
-from slotwise.planner.roster import Roster
+from slotwise.planner.requests.fixed_rows import FixedRows
 from slotwise.server.attachment import Attachment
 from slotwise.server.debug import Debug
 from slotwise.server.metrics import Metrics

@@ -5,9 +5,9 @@ from contextlib import ExitStack
 import pytest
 
 from slotwise.client import Config, Step, connect
-from slotwise.planner.pipeline import Pipeline
-from slotwise.planner.profiles import PROFILES
-from slotwise.planner.roster import Roster
+from slotwise.planner.core import Pipeline
+from slotwise.planner.settings.profiles import PROFILES
+from slotwise.planner.requests.fixed_rows import FixedRows
 from slotwise.wire.packed import pack_plan
 from slotwise.wire.packed_planner import PackedPlanner
 from tests.streams import STREAMS, load_stream, stream_path

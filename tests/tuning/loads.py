@@ -9,8 +9,8 @@ from slotwise.analysis.simulator import Simulator
 from slotwise.analysis.traces import TraceRequest
 from slotwise.cli import app
 from slotwise.client import Config
-from slotwise.planner.outline import FlatPass, Outline
-from slotwise.views.shapes import ShapeHistogram
+from slotwise.planner.counts import FlatPass, Outline
+from slotwise.stats.shapes import ShapeHistogram
 
 LIMITS = {"kv_groups": [{"block_size": 16}], "max_num_seqs": 16, "max_num_batched_tokens": 256, "max_model_len": 512}
 GAUDI = {"profile": "gaudi", "num_blocks": 200, **LIMITS}

@@ -7,7 +7,7 @@ import pytest
 
 from slotwise.analysis.tuning.capture_sizes import capture_ladder, fit_capture_sizes
 from slotwise.client import Config
-from slotwise.planner.stages.graph import Dispatcher
+from slotwise.planner.layouts.flat.dispatcher import Dispatcher
 from tests.tuning.loads import flat_load
 
 MODES = ["FULL_AND_PIECEWISE", "FULL_DECODE_ONLY", "FULL", "PIECEWISE"]

@@ -12,9 +12,9 @@ from slotwise.analysis.tuning.placement import Plane
 from slotwise.analysis.tuning.score import lookup_of
 from slotwise.analysis.tuning.worst import worst_padding
 from slotwise.client import Config
-from slotwise.planner.buckets.coverage import find_gaps
-from slotwise.planner.outline import Outline, PaddedPass
-from slotwise.views.shapes import ShapeHistogram
+from slotwise.planner.layouts.padded.buckets.coverage import find_gaps
+from slotwise.planner.counts import Outline, PaddedPass
+from slotwise.stats.shapes import ShapeHistogram
 from tests.tuning.loads import GAUDI
 
 

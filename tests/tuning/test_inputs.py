@@ -14,7 +14,7 @@ from slotwise.analysis.recording import Recording
 from slotwise.analysis.tuning.inputs import read_inputs
 from slotwise.analysis.tuning.playback import play
 from slotwise.client import connect
-from slotwise.views.shapes import shapes_document
+from slotwise.stats.shapes import shapes_document
 from tests.commands import eventually
 from tests.tuning.loads import GAUDI, run, trace, tuned, write_json, write_recording
 

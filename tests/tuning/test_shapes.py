@@ -5,8 +5,8 @@ import pytest
 
 from slotwise.planner.config import Config
 from slotwise.planner.errors import FileError
-from slotwise.planner.outline import FlatPass, Outline, PaddedPass
-from slotwise.views.shapes import ShapeHistogram, read_shapes_document, shapes_document
+from slotwise.planner.counts import FlatPass, Outline, PaddedPass
+from slotwise.stats.shapes import ShapeHistogram, read_shapes_document, shapes_document
 
 GAUDI = Config(profile="gaudi", num_blocks=6000, max_model_len=16384)
 

@@ -10,8 +10,8 @@ import pytest
 from slotwise.analysis.files import read_lines
 from slotwise.analysis.recording import Recording
 from slotwise.client import Config, connect
-from slotwise.planner.outline import outline_of
-from slotwise.planner.tally import Tally
+from slotwise.planner.counts import outline_of
+from slotwise.stats.tally import Tally
 from tests.commands import ROOT
 from tests.tuning.loads import (
     CUDA,

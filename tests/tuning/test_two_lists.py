@@ -11,7 +11,7 @@ from slotwise.analysis.recording import overridden
 from slotwise.analysis.tuning.inputs import read_inputs
 from slotwise.analysis.tuning.playback import play
 from slotwise.client import Config
-from slotwise.views.shapes import shapes_document
+from slotwise.stats.shapes import shapes_document
 from tests.tuning.loads import (
     CUDA,
     DECODE,

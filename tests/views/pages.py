@@ -4,7 +4,7 @@ import re
 from types import SimpleNamespace
 
 from slotwise.client import connect
-from slotwise.planner.outline import outline_of
+from slotwise.planner.counts import outline_of
 from tests.cases import new, step
 
 HOSTILE = (

@@ -9,9 +9,9 @@ import pytest
 from slotwise.analysis.simulator import Simulator
 from slotwise.client import Config, Step, connect
 from slotwise.planner.counts import PHASES
-from slotwise.planner.outline import FlatPass, outline_of
-from slotwise.planner.stages.graph import dispatch
-from slotwise.planner.tally import Tally
+from slotwise.planner.counts import FlatPass, outline_of
+from slotwise.planner.layouts.flat.dispatcher import dispatch
+from slotwise.stats.tally import Tally
 from slotwise.views import activity as activities
 from slotwise.views.activity import Activity
 from slotwise.views.charts import line_chart, percent

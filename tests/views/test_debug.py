@@ -12,7 +12,7 @@ from slotwise.client import connect
 from slotwise.server.debug import MAX_WORKERS_DRAWN, Debug
 from slotwise.server.groups import MAX_RETIRED
 from slotwise.server.renderings import Renderings
-from slotwise.views.shapes import read_shapes_document
+from slotwise.stats.shapes import read_shapes_document
 from tests.cases import config, step
 from tests.commands import eventually
 from tests.views.pages import outline, part, prompt, worker

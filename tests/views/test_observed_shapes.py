@@ -2,9 +2,9 @@
 
 import pytest
 
-from slotwise.planner.pipeline import Pipeline
+from slotwise.planner.core import Pipeline
 from slotwise.planner.ran import Reality
-from slotwise.planner.roster import Roster
+from slotwise.planner.requests.fixed_rows import FixedRows
 from slotwise.views.activity import Activity
 from slotwise.views.render import render_report
 from slotwise.views.usage import usage_of

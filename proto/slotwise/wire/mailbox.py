@@ -5,50 +5,95 @@ does, so the owner rings the doorbell only for a peer who has said that it is as
 copy and checks it against the header, so bytes that change, or were never finished, are not acted on.
 """
 
+import socket
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import types
 from numba.extending import intrinsic
-from numpy.typing import NDArray
 
-from slotwise.planner.arrays import UInt8s
-from slotwise.planner.kernel import entry_point, kernel
-
-Words = NDArray[np.uint32]
+from slotwise.planner.arrays import UInt32s
+from slotwise.planner.core import Entry, run_entry
+from slotwise.planner.kernel import address_of, array_at, copy_bytes, kernel, view
 
 SEQUENCE, KIND, LENGTH, CHECKSUM, IS_ASLEEP = range(5)
 HEADER_WORDS = 16  # A cache line.
+HEADER_BYTES = 4 * HEADER_WORDS
 STEP, SNAPSHOT, PLAN, RESPONSE = range(1, 5)  # A response is a serialised AttachResponse.
 # What `collect` returns in place of a length.
 NOTHING_YET, GARBLED = -1, -2
 
 _sched_yield: Any = types.ExternalFunction("sched_yield", types.intc())
-_clock_gettime: Any = types.ExternalFunction("clock_gettime", types.intc(types.intc, types.voidptr))
+_clock_gettime: Any = types.ExternalFunction("clock_gettime", types.intc(types.intc, types.intp))
+_recv: Any = types.ExternalFunction("recv", types.intp(types.intc, types.intp, types.uintp, types.intc))
+_send: Any = types.ExternalFunction("send", types.intp(types.intc, types.intp, types.uintp, types.intc))
 _MONOTONIC = time.CLOCK_MONOTONIC
-_CLOCK = 8  # Where a private header has room for a timespec.
+# A full doorbell has rung already, and a closed one shows when the answer is awaited.
+_RING_FLAGS = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+_CLOCK, _RING = 32, 60  # Bytes of the private header that have room for a timespec, and for the doorbell's byte.
+
+
+class Boxes(NamedTuple):
+    inbox: UInt32s
+    outbox: UInt32s
+    private: UInt32s  # As large as the inbox.
+
+
+def send_message(boxes_address: int, doorbell: int, kind: int, data: bytearray) -> None:
+    """An entry point. The message must fit the outbox."""
+    _post(view(Boxes, boxes_address), doorbell, kind, address_of(data), len(data))
+
+
+def collect_message(boxes_address: int, spin_ns: int) -> int:
+    """An entry point."""
+    return _collect(view(Boxes, boxes_address), spin_ns)
+
+
+def answer_message(boxes_address: int, doorbell: int, spin_ns: int, entry_address: int) -> tuple[int, int, int, int]:
+    """An entry point: the sidecar waits for a message, and answers a step without Python or its lock.
+
+    Returns the message's length, or NOTHING_YET if the doorbell closed or a signal came. Then the nanoseconds waited,
+    and for a step the outcome of planning it and the nanoseconds of that. A plan that fits the outbox has been sent.
+    """
+    boxes, entry = view(Boxes, boxes_address), view(Entry, entry_address)
+    private, started = address_of(boxes.private), _now(boxes)
+    length = _collect(boxes, spin_ns)
+    while length == NOTHING_YET and _recv(doorbell, private + _RING, 1, 0) > 0:
+        length = _collect(boxes, 0)
+    arrived = _now(boxes)
+    if length < 0 or boxes.private[KIND] != STEP:
+        return length, arrived - started, 0, 0
+    # Kernels index with what they have written, so the plan is made in private, where the worker cannot change it.
+    outcome = run_entry(entry, private + HEADER_BYTES, length, False)
+    planned_ns = _now(boxes) - arrived
+    if 0 < outcome <= 4 * len(boxes.outbox) - HEADER_BYTES:
+        _post(boxes, doorbell, PLAN, entry.plan, outcome)
+    return length, arrived - started, outcome, planned_ns
 
 
 @kernel
-def post(outbox: Words, inbox: Words, kind: int, length: int) -> bool:
-    """Announce the message that the outbox holds. Returns whether the peer must be woken."""
-    outbox[KIND], outbox[LENGTH], outbox[CHECKSUM] = kind, length, _checksum(outbox[HEADER_WORDS:], length)
+def _post(boxes: Boxes, doorbell: int, kind: int, address: int, length: int) -> None:
+    outbox = boxes.outbox
+    copy_bytes(address_of(outbox) + HEADER_BYTES, address, length)
+    outbox[KIND], outbox[LENGTH], outbox[CHECKSUM] = kind, length, _checksum(address, length)
     _fence()
     outbox[SEQUENCE] += 1
     _fence()
-    return bool(inbox[IS_ASLEEP])
+    if boxes.inbox[IS_ASLEEP]:
+        _send(doorbell, address_of(boxes.private) + _RING, 1, _RING_FLAGS)
 
 
 @kernel
-def collect(inbox: Words, outbox: Words, private: Words, spin_ns: int) -> int:
-    """Copy the next message and its header to `private`, which is as large as the inbox, and return its length.
+def _collect(boxes: Boxes, spin_ns: int) -> int:
+    """Copy the next message and its header to `private`, and return its length.
 
     After NOTHING_YET the peer will ring. Waking from sleep takes longer than planning does, hence the spin.
     """
-    started = now(private) if inbox[SEQUENCE] == private[SEQUENCE] else 0
+    inbox, outbox, private = boxes
+    started = _now(boxes) if inbox[SEQUENCE] == private[SEQUENCE] else 0
     while inbox[SEQUENCE] == private[SEQUENCE]:
-        if now(private) - started >= spin_ns:
+        if _now(boxes) - started >= spin_ns:
             outbox[IS_ASLEEP] = 1
             _fence()  # Either the peer sees that, or this sees its message.
             if inbox[SEQUENCE] == private[SEQUENCE]:
@@ -58,50 +103,30 @@ def collect(inbox: Words, outbox: Words, private: Words, spin_ns: int) -> int:
         _fence()
     outbox[IS_ASLEEP] = 0
     _fence()
-    copy_words(inbox, private, IS_ASLEEP)
-    length = int(private[LENGTH])
-    if length > 4 * (len(private) - HEADER_WORDS):
+    copy_bytes(address_of(private), address_of(inbox), 4 * IS_ASLEEP)
+    length, message = int(private[LENGTH]), address_of(private) + HEADER_BYTES
+    if length > 4 * len(private) - HEADER_BYTES:
         return GARBLED
-    copy_words(inbox[HEADER_WORDS:], private[HEADER_WORDS:], (length + 3) // 4)
-    return length if _checksum(private[HEADER_WORDS:], length) == private[CHECKSUM] else GARBLED
-
-
-@entry_point
-def post_message(outbox: Words, inbox: Words, kind: int, length: int) -> bool:
-    return post(outbox, inbox, kind, length)
-
-
-@entry_point
-def collect_message(inbox: Words, outbox: Words, private: Words, spin_ns: int, keep: UInt8s) -> tuple[int, int]:
-    """Its length and kind. It is also copied to `keep`, if it fits."""
-    length = collect(inbox, outbox, private, spin_ns)
-    if 0 < length <= len(keep):
-        copy_words(private[HEADER_WORDS:], keep.view(np.uint32), (length + 3) // 4)
-    return length, private[KIND]
+    copy_bytes(message, address_of(inbox) + HEADER_BYTES, length)
+    return length if _checksum(message, length) == private[CHECKSUM] else GARBLED
 
 
 @kernel
-def now(private: Words) -> int:
-    timespec = private[_CLOCK : _CLOCK + 4].view(np.int64)
-    _clock_gettime(_MONOTONIC, timespec.ctypes.data)
+def _now(boxes: Boxes) -> int:
+    timespec = array_at(address_of(boxes.private) + _CLOCK, 2, np.int64)
+    _clock_gettime(_MONOTONIC, address_of(timespec))
     nanoseconds: int = timespec[0] * 1_000_000_000 + timespec[1]
     return nanoseconds
 
 
 @kernel
-def copy_words(source: Words, target: Words, count: int) -> None:
-    for index in range(count):
-        target[index] = source[index]
-
-
-@kernel
-def _checksum(words: Words, length: int) -> int:
-    """Of the first `length` bytes. The weights are odd, so a change to any one word shows."""
-    total, whole = np.uint32(length), length // 4
-    for index in range(whole):
+def _checksum(address: int, length: int) -> int:
+    """The weights are odd, so a change to any one word shows."""
+    total, words = np.uint32(length), array_at(address, length // 4, np.uint32)
+    for index in range(len(words)):
         total = np.uint32(total + words[index] * np.uint32(2 * index + 1))
-    if length % 4:
-        total = np.uint32(total + (words[whole] & np.uint32((1 << 8 * (length % 4)) - 1)))
+    for index, byte in enumerate(array_at(address + 4 * len(words), length % 4, np.uint8)):
+        total = np.uint32(total + (byte << 8 * index))
     return int(total)
 
 

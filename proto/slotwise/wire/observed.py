@@ -5,13 +5,10 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 from pydantic import Field, StrictInt, StrictStr, TypeAdapter, ValidationError
 
-from slotwise.planner.arrays import INT32, Int32s
-from slotwise.planner.config import Config
-from slotwise.planner.delta import Delta
+from slotwise.planner.arrays import ABSENT, Int32s
 from slotwise.planner.errors import WireError, first_problem
 from slotwise.planner.limits import MAX_KV_GROUPS, MAX_NUM_SEQS
-from slotwise.planner.roster import Roster
-from slotwise.planner.schema import Natural
+from slotwise.planner.settings.schema import Natural
 from slotwise.planner.step import Step
 from slotwise.wire import MAX_OBSERVED_STEPS
 
@@ -34,7 +31,7 @@ class Note(NamedTuple):
     changed: Naturals  # They get blocks. Ascending.
     num_new_blocks: Naturals  # For each of those, by KV group.
     num_draft_tokens: Naturals | None
-    ran: list[Any]  # Passes, as in planner/ran.py.
+    executed: list[Any]  # The passes, as the layout's `executed_passes` takes them.
 
 
 _NOTES: TypeAdapter[Any] = TypeAdapter(Annotated[list[Note], Field(max_length=MAX_OBSERVED_STEPS, fail_fast=True)])
@@ -49,20 +46,19 @@ def read_notes(notes: object) -> list[Note]:
 
 
 def read_int32s(data: bytes) -> Int32s:
-    if len(data) % INT32.itemsize:
+    if len(data) % 4:
         raise WireError("is not a whole number of int32s", "int32s")
-    return np.frombuffer(data, INT32)
+    return np.frombuffer(data, np.int32)
 
 
 class StepFollower:
     """Follows one engine's steps from a restart. After an error it is of no further use."""
 
-    def __init__(self, config: Config) -> None:
-        self._num_groups = len(config.kv_groups)
-        self._roster = Roster(config)
+    def __init__(self, num_kv_groups: int) -> None:
+        self._num_groups = num_kv_groups
         self._listed: list[str] = []
 
-    def read(self, note: Note, int32s: Int32s) -> tuple[Delta, Int32s]:
+    def read(self, note: Note, int32s: Int32s) -> tuple[Step, Int32s]:
         """The step, and the int32s that follow its own."""
         gone = set(note.gone)
         kept = [req_id for index, req_id in enumerate(self._listed) if index not in gone] if gone else self._listed
@@ -74,6 +70,7 @@ class StepFollower:
             or num_reqs > MAX_NUM_SEQS
             or max((*changed, *note.arrivals), default=-1) >= num_reqs
             or changed != sorted(set(changed))
+            or (note.num_draft_tokens is not None and len(note.num_draft_tokens) != num_reqs)
             or len(note.num_prompt_tokens) != len(note.arrivals)
             or len(note.num_new_blocks) != len(changed) * self._num_groups
         ):
@@ -81,19 +78,11 @@ class StepFollower:
         if end > len(int32s):
             raise WireError(f"ends within step {note.number}", "int32s")
 
-        outputs, computed, scheduled = int32s[: 3 * num_reqs].reshape(3, num_reqs)
-        step = Step(
-            self._listed,
-            computed,
-            scheduled,
-            num_output_tokens=outputs,
-            num_draft_tokens=note.num_draft_tokens,
-            finished=note.finished,
-        )
-        num_new_blocks = np.zeros((num_reqs, self._num_groups), INT32)
+        counts = np.full((6, num_reqs), ABSENT, np.int32)
+        counts[1:4] = int32s[: 3 * num_reqs].reshape(3, num_reqs)
+        counts[4] = note.num_draft_tokens or 0
+        num_new_blocks = np.zeros((num_reqs, self._num_groups), np.int32)
         num_new_blocks[changed] = np.reshape(note.num_new_blocks, (-1, self._num_groups))
         arrivals = dict(sorted(zip(note.arrivals, note.num_prompt_tokens, strict=True)))
-        step._changes = arrivals, {self._num_groups: 0}, num_new_blocks, int32s[3 * num_reqs : end]
-        delta = self._roster.resolve(step)
-        self._roster.commit(delta)
-        return delta, int32s[end:]
+        blocks = arrivals, {self._num_groups: 0}, num_new_blocks, int32s[3 * num_reqs : end]
+        return Step._from_packed(self._listed, tuple(note.finished), counts.tobytes(), blocks), int32s[end:]

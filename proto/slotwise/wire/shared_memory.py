@@ -6,19 +6,22 @@ import os
 import select
 import socket
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
-from slotwise.planner.arrays import UInt8s
+from slotwise.planner.compiler import compiled
 from slotwise.planner.errors import WireError
-from slotwise.wire.mailbox import GARBLED, HEADER_WORDS, NOTHING_YET, collect_message, post_message
+from slotwise.planner.kernel import Pinned
+from slotwise.wire.mailbox import GARBLED, HEADER_BYTES, KIND, NOTHING_YET, Boxes, collect_message, send_message
 
 IS_SUPPORTED = hasattr(os, "memfd_create")
 _KEPT_BYTES = 2**20
-_HEADER_BYTES = 4 * HEADER_WORDS
+
+
+def load_link_kernels() -> tuple[Callable[[int, int, int, bytearray], None], Callable[[int, int], int]]:
+    return compiled(send_message), compiled(collect_message, releases_gil=True)
 
 
 class Link:
@@ -30,44 +33,40 @@ class Link:
         region = np.frombuffer(self._shared, np.uint32)
         boxes = region[: request_bytes // 4], region[request_bytes // 4 :]
         self.doorbell = doorbell
-        self.outbox, self.inbox = boxes if is_worker else boxes[::-1]
+        outbox, inbox = boxes if is_worker else boxes[::-1]
         # Not from NumPy, whose huge pages would be resident at the first touch.
-        self._own = mmap.mmap(-1, self.inbox.nbytes, mmap.MAP_PRIVATE)
-        self.private = np.frombuffer(self._own, np.uint32)
-        self._outgoing = self.outbox[HEADER_WORDS:].data.cast("B")
-        self._received = self.private.view(np.uint8)[_HEADER_BYTES:]
+        self._own = mmap.mmap(-1, inbox.nbytes, mmap.MAP_PRIVATE)
+        self.boxes = Pinned(Boxes(inbox, outbox, np.frombuffer(self._own, np.uint32)))
+        self._capacity = outbox.nbytes - HEADER_BYTES
+        self._header, self._received = self.boxes.record.private.data, memoryview(self._own)[HEADER_BYTES:]
+        self._send, self._collect = load_link_kernels()
         self._poll = select.poll()
         self._poll.register(doorbell, select.POLLIN)
 
-    def send(self, kind: int, data: Any) -> None:
-        length = len(data)
-        if length > len(self._outgoing):
+    def send(self, kind: int, data: bytearray) -> None:
+        self.require_room(len(data))
+        self._send(self.boxes.address, self.doorbell.fileno(), kind, data)
+
+    def require_room(self, length: int) -> None:
+        if length > self._capacity:
             raise WireError(f"has {length} bytes, more than any that this config allows", "message")
-        self._outgoing[:length] = data
-        if post_message(self.outbox, self.inbox, kind, length):
-            # A full doorbell has rung already, and a closed one shows when the answer is awaited.
-            with suppress(OSError):
-                self.doorbell.send(b"!", socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
 
-    def receive(self, spin_ns: int, timeout_s: float, keep: UInt8s) -> tuple[int, UInt8s]:
-        """The next message's kind, and a copy of it: in `keep`, a whole number of words, if it fits there.
-
-        Raises TimeoutError, or another OSError if the peer has gone.
-        """
-        length, kind = collect_message(self.inbox, self.outbox, self.private, spin_ns, keep)
+    def receive(self, spin_ns: int, timeout_s: float) -> tuple[int, bytearray]:
+        """The next message. Raises TimeoutError, or another OSError if the peer has gone."""
+        length = self._collect(self.boxes.address, spin_ns)
         if length == NOTHING_YET:
             deadline = time.monotonic() + timeout_s
             while length == NOTHING_YET:
                 if (remaining := deadline - time.monotonic()) <= 0 or not self._poll.poll(1000 * remaining):
                     raise TimeoutError(f"no answer in {timeout_s:g} s")
                 self.await_ring()
-                length, kind = collect_message(self.inbox, self.outbox, self.private, 0, keep)
-        return kind, keep[:length] if 0 <= length <= len(keep) else self.message(length).copy()
+                length = self._collect(self.boxes.address, 0)
+        return self.message(length)
 
     def release_request(self, length: int) -> None:
         """For the worker, once a request is answered: give back the pages of a large one, such as a snapshot."""
         if length > _KEPT_BYTES:
-            self._shared.madvise(mmap.MADV_REMOVE, _KEPT_BYTES, self.outbox.nbytes - _KEPT_BYTES)
+            self._shared.madvise(mmap.MADV_REMOVE, _KEPT_BYTES, self.boxes.record.outbox.nbytes - _KEPT_BYTES)
 
     def release_copy(self, length: int) -> None:
         """The same for the private copy of a message."""
@@ -78,11 +77,11 @@ class Link:
         if not self.doorbell.recv(1):
             raise ConnectionError("the doorbell has closed")
 
-    def message(self, length: int) -> UInt8s:
-        """What `collect` last copied, until it is called again."""
+    def message(self, length: int) -> tuple[int, bytearray]:
+        """The kind of the message that was collected last, and a copy of it."""
         if length == GARBLED:
             raise WireError("does not hold the bytes announced: they are garbled, short or changing", "shared memory")
-        return self._received[:length]
+        return self._header[KIND], bytearray(self._received[:length])
 
 
 @contextmanager

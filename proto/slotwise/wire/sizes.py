@@ -1,8 +1,8 @@
 """Bounds on the packed messages of a config. They are generous: pages that are never written cost nothing."""
 
-from slotwise.planner.buckets.largest import largest_arrays
 from slotwise.planner.config import Config
-from slotwise.planner.limits import MAX_BLOCK_LIST_ENTRIES, MAX_ID_LENGTH, MAX_SLOTS_PER_STEP
+from slotwise.planner.layouts import layout_of
+from slotwise.planner.limits import MAX_ID_LENGTH
 from slotwise.wire import MAX_MESSAGE_BYTES
 
 _HEADERS = 2**16  # And a multiple of any page size.
@@ -15,14 +15,7 @@ def max_request_bytes(config: Config) -> int:
 
 
 def max_plan_bytes(config: Config) -> int:
-    per_request, seqs = 256, config.max_num_seqs
-    if config.layout == "padded":
-        tokens, blocks = largest_arrays(config)
-        arrays = 40 * min(seqs * tokens, MAX_SLOTS_PER_STEP) + 12 * min(seqs * blocks, MAX_BLOCK_LIST_ENTRIES)
-    else:
-        for_ascend = 4 * (6 + config.cp_size + 4 * config.pcp_size) if config.uses_acl else 0
-        arrays = config.max_batch_len * (32 + 8 * len(config.kv_groups) * config.pcp_size + for_ascend)
-    return _in_pages(seqs * per_request + arrays)
+    return _in_pages(layout_of(config).max_plan_bytes)
 
 
 def max_worker_bytes(config: Config) -> int:

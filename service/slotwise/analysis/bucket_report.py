@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from itertools import groupby
 from typing import Any
 
-from slotwise.planner.buckets.coverage import find_gaps
 from slotwise.planner.config import Config
+from slotwise.planner.layouts.padded.buckets.coverage import find_gaps
 
 
 def bucket_report(config: Config) -> dict[str, Any]:

@@ -8,7 +8,8 @@ from slotwise.analysis.files import Line, json_objects
 from slotwise.analysis.split_sizes import ONE_LIST_SETTINGS, as_two_lists
 from slotwise.client import Config
 from slotwise.planner.errors import ConfigError, FileError, StepError, brief
-from slotwise.planner.profiles import PROFILES, TWO_LIST_SETTINGS, foreign_settings
+from slotwise.planner.layouts import foreign_settings
+from slotwise.planner.settings.profiles import PROFILES, TWO_LIST_SETTINGS
 from slotwise.planner.step import Step
 
 VERSION = 1

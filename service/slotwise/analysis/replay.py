@@ -11,9 +11,8 @@ from slotwise.analysis.local_sidecar import local_sidecar
 from slotwise.analysis.recording import at_line
 from slotwise.analysis.workloads import Workload
 from slotwise.client import VerificationError, Verifier, connect
-from slotwise.planner.counts import causes_of
-from slotwise.planner.outline import outline_of
-from slotwise.planner.tally import Tally
+from slotwise.planner.layouts import layout_of
+from slotwise.stats.tally import Tally
 from slotwise.views.activity import Activity
 
 # Generous, since nothing waits on a replay and the machine may be busy.
@@ -40,9 +39,9 @@ def replay(workload: Workload, target: str | None, on_step: Callable[[], None]) 
             except VerificationError as error:
                 raise VerificationError(f"the plan of step {num_verified} is wrong: {error}") from None
             num_verified += 1
-            outline, simulation = outline_of(plan, config), workload.simulation()
-            tally.add(outline)
-            activity.add(outline, simulation["seconds"] if simulation else None)
+            stats, simulation = plan.stats(), workload.simulation()
+            tally.add(stats)
+            activity.add(stats, simulation["seconds"] if simulation else None)
             on_step()
         if sidecar:
             require_agreement(tally, sidecar.scrape())
@@ -63,7 +62,7 @@ def replay(workload: Workload, target: str | None, on_step: Callable[[], None]) 
         "mean_rows": round(tally.batch_rows.total / max(num_passes, 1), 2),
         "tokens": tally.tokens,
         "kv_blocks": tally.kv_blocks,
-        "padding_tokens": {cause: tally.padding_tokens[cause] for cause in causes_of(config)},
+        "padding_tokens": {cause: tally.padding_tokens[cause] for cause in layout_of(config).causes},
         **({} if is_flat else padded_only),
         "waste": tally.waste(config),
         "forward_passes": {

@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.table import Table
 
 from slotwise.analysis.simulator import STEP_BASE_S, STEP_PER_TOKEN_S
-from slotwise.planner.batch import BATCH_PHASES
 from slotwise.planner.errors import ConfigError
+from slotwise.planner.shape import BATCH_PHASES
 from slotwise.views.activity import Activity
 from slotwise.views.render import render_report
 

@@ -12,7 +12,7 @@ from slotwise.analysis.traces import HASH_BLOCK_TOKENS, TraceRequest
 from slotwise.client import Config
 from slotwise.planner.config import Config as BaseConfig
 from slotwise.planner.errors import ConfigError, FileError
-from slotwise.planner.profiles import PROFILES
+from slotwise.planner.settings.profiles import PROFILES
 
 # Assumed, not measured: about an 8B model on one accelerator. They set how many requests run at once.
 STEP_BASE_S = 0.025

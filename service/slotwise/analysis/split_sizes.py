@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from slotwise.planner.capture_sizes import decode_request_sizes
 from slotwise.planner.config import Config
+from slotwise.planner.layouts.flat.capture_sizes import decode_request_sizes
 
 ONE_LIST_SETTINGS = ("capture_sizes", "max_cudagraph_capture_size")
 

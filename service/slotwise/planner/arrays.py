@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Callable, KeysView, Sequence, ValuesView
 from operator import countOf
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,14 +11,16 @@ from numpy.typing import NDArray
 from slotwise.planner.errors import StepError, brief
 from slotwise.planner.limits import INT32_MAX
 
-Int32s = NDArray[np.int32]
-Int64s = NDArray[np.int64]
-UInt8s = NDArray[np.uint8]
-Float64s = NDArray[np.float64]
-Bools = NDArray[np.bool_]
-
-# NumPy takes a dtype more quickly than the scalar type that stands for it.
-INT32, INT64, UINT8, BOOL = np.dtype(np.int32), np.dtype(np.int64), np.dtype(np.uint8), np.dtype(np.bool_)
+# Each has its dtype and its number of axes, which the records that kernels view must declare.
+Int32s = Annotated[NDArray[np.int32], "int32", 1]
+Int32Grid = Annotated[NDArray[np.int32], "int32", 2]
+Int32Cube = Annotated[NDArray[np.int32], "int32", 3]
+Int64s = Annotated[NDArray[np.int64], "int64", 1]
+Int64Grid = Annotated[NDArray[np.int64], "int64", 2]
+UInt8s = Annotated[NDArray[np.uint8], "uint8", 1]
+UInt32s = Annotated[NDArray[np.uint32], "uint32", 1]
+Float64s = Annotated[NDArray[np.float64], "float64", 1]
+Bools = Annotated[NDArray[np.bool_], "bool", 1]
 
 # Stands for an optional count that a request leaves out.
 ABSENT = -1

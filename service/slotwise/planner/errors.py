@@ -37,7 +37,11 @@ class StepError(InputError):
 
 
 class WireError(InputError):
-    """Bytes are short, garbled or out of turn."""
+    """Bytes are short or garbled."""
+
+
+class OutOfTurnError(WireError):
+    """A step's number is not the next one, so the sidecar needs the worker's whole state."""
 
 
 class FileError(SlotwiseError):

@@ -2,17 +2,14 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any
 
 import numpy as np
 
 from slotwise.planner.arrays import ABSENT, Int32s, host_list, int32s
 from slotwise.planner.errors import StepError, brief, field_name
 from slotwise.planner.limits import MAX_BATCHED_TOKENS, MAX_KV_GROUPS
-
-# Weakest first: data-parallel ranks settle on the lowest.
-GraphMode = Literal["NONE", "PIECEWISE", "FULL"]
-GRAPH_MODES: tuple[GraphMode, ...] = get_args(GraphMode)
+from slotwise.planner.shape import GRAPH_MODES, GraphMode
 
 # A list, a NumPy array or a CPU tensor, with one entry per request.
 Column = Any
@@ -60,9 +57,6 @@ class Step:
     An entry of `block_ids` (the whole table) or `new_block_ids` (to append) has one list per KV group.
     """
 
-    # The output, computed and scheduled counts end to end, if the step was made from those.
-    _packed_counts: bytes | None = None
-
     def __init__(
         self,
         req_ids: Collection[str] = (),
@@ -83,17 +77,31 @@ class Step:
         if agreed is not None and not isinstance(agreed, Agreed):
             raise StepError(f"must be an Agreed, not {brief(agreed)}", "agreed")
         self.agreed = agreed
-        self.num_computed_tokens = self._counts(num_computed_tokens, "num_computed_tokens")
-        self.num_scheduled_tokens = self._counts(num_scheduled_tokens, "num_scheduled_tokens")
-        self.num_prompt_tokens = self._optional_counts(num_prompt_tokens, "num_prompt_tokens")
-        self.num_output_tokens = self._optional_counts(num_output_tokens, "num_output_tokens")
-        self.num_draft_tokens = self._optional_counts(num_draft_tokens, "num_draft_tokens")
-        self.num_rejected_tokens = self._optional_counts(num_rejected_tokens, "num_rejected_tokens")
-        self._changes = self._blocks(block_ids, new_block_ids)
+        computed = self._counts_of(num_computed_tokens, "num_computed_tokens")
+        scheduled = self._counts_of(num_scheduled_tokens, "num_scheduled_tokens")
+        prompts = self._optional_counts(num_prompt_tokens, "num_prompt_tokens")
+        outputs = self._optional_counts(num_output_tokens, "num_output_tokens")
+        drafts = self._optional_counts(num_draft_tokens, "num_draft_tokens")
+        rejected = self._optional_counts(num_rejected_tokens, "num_rejected_tokens")
+        self._counts = np.concatenate((prompts, outputs, computed, scheduled, drafts, rejected)).tobytes()
+        self._block_changes = self._blocks(block_ids, new_block_ids, prompts)
+
+    @classmethod
+    def _from_packed(
+        cls, req_ids: Sequence[str], finished: tuple[str, ...], counts: bytes, block_changes: BlockChanges
+    ) -> "Step":
+        """For a scheduler's own output, which needs only the planner's checks.
+
+        `counts` has the prompt, output, computed, scheduled, draft and rejected counts as int32 columns, end to end.
+        """
+        step = object.__new__(cls)
+        step.req_ids, step.finished, step.agreed = req_ids, finished, None
+        step._counts, step._block_changes = counts, block_changes
+        return step
 
     @classmethod
     def from_dict(cls, step: object) -> "Step":
-        """Read the JSON form: one line of a recording. What an observed engine `ran` has no bearing on a plan."""
+        """Read the JSON form: one line of a recording. Its `ran`, the passes of an observed engine, has no bearing on a plan."""
         step = _object(step, frozenset(("requests", "finished", "agreed", "ran")), "step")
         requests = host_list(_or_empty(step.get("requests")), "requests")
         for position, request in enumerate(requests):
@@ -117,17 +125,19 @@ class Step:
             raise StepError(f"has {len(values)} entries for {len(self.req_ids)} requests", field)
         return values
 
-    def _counts(self, column: Column, field: str, optional: bool = False) -> Int32s:
+    def _counts_of(self, column: Column, field: str, optional: bool = False) -> Int32s:
         return int32s(self._column(column, field), lambda index: (field, self.req_ids[index]), optional)
 
-    def _optional_counts(self, column: Column | None, field: str) -> Int32s | None:
-        return None if column is None else self._counts(column, field, optional=True)
+    def _optional_counts(self, column: Column | None, field: str) -> Int32s:
+        if column is None:
+            return np.full(len(self.req_ids), ABSENT, np.int32)
+        return self._counts_of(column, field, optional=True)
 
     def _entries(self, column: Column | None, field: str) -> dict[int, Any]:
         values = () if column is None else self._column(column, field)
         return {index: value for index, value in enumerate(values) if value is not None}
 
-    def _blocks(self, block_ids: Column | None, new_block_ids: Column | None) -> BlockChanges:
+    def _blocks(self, block_ids: Column | None, new_block_ids: Column | None, prompts: Int32s) -> BlockChanges:
         replaced, appended = self._entries(block_ids, "block_ids"), self._entries(new_block_ids, "new_block_ids")
         lengths: dict[int, list[int]] = {}
         ids: list[Any] = []
@@ -151,8 +161,7 @@ class Step:
         counts = np.zeros((len(self.req_ids), min(min(first_with, default=0), MAX_KV_GROUPS)), np.int32)
         for index, its_lengths in lengths.items():
             counts[index] = its_lengths[: counts.shape[1]]
-        prompts = self.num_prompt_tokens
-        arrivals = {index: ABSENT if prompts is None else int(prompts[index]) for index in replaced}
+        arrivals = {index: int(prompts[index]) for index in replaced}
         return arrivals, first_with, counts, int32s(ids, owners.__getitem__)
 
 

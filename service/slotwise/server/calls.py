@@ -151,10 +151,9 @@ def _answer(attachment: Attachment, request: pb.AttachRequest) -> pb.AttachRespo
     try:
         if kind not in ("step", "snapshot"):
             raise WireError("must be a step or a snapshot once the stream is open", "message")
-        answer = attachment.respond(kind == "step", getattr(request, kind))
+        return attachment.plan(bytearray(request.step)) if kind == "step" else attachment.restore(request.snapshot)
     except WireError as error:
         return pb.AttachResponse(refusal=attachment.refuse(error))
-    return answer if isinstance(answer, pb.AttachResponse) else pb.AttachResponse(plan=answer.tobytes())
 
 
 def _parse_plan_request(data: bytes) -> pb.PlanRequest:

@@ -9,13 +9,13 @@ from fastapi import APIRouter, Response
 from fastapi.responses import HTMLResponse, RedirectResponse, StreamingResponse
 
 from slotwise.planner.config import Config
-from slotwise.planner.outline import Outline
+from slotwise.planner.counts import StepStats
 from slotwise.server.groups import Fleet, Group
 from slotwise.server.renderings import Renderings
 from slotwise.server.unobserved import UnobservedEngine
 from slotwise.server.workers import Worker
+from slotwise.stats.shapes import shapes_document
 from slotwise.views.render import PAGE_POLICY, TEMPLATES
-from slotwise.views.shapes import shapes_document
 
 MAX_WORKERS_DRAWN = 32
 _MAX_TABS = 12
@@ -35,9 +35,9 @@ class Debug:
         """Do ahead what a worker's first `add` would. With very many buckets, that is too slow for a step."""
         self._fleet.group_of(config)
 
-    def add(self, config: Config, outline: Outline) -> None:
+    def add(self, config: Config, stats: StepStats) -> None:
         """Called by each worker's own thread, after the reply, for every step that the metrics count."""
-        self._fleet.group_of(config).add(outline)
+        self._fleet.group_of(config).add(stats)
 
     def page(self, workers: Sequence[Worker], number: int | None = None) -> Iterator[str]:
         """The views of config `number`. Without it, those of the longest-attached worker or else of the last step."""
@@ -108,8 +108,8 @@ def _descriptions(workers: Sequence[Worker], unobserved: Sequence[UnobservedEngi
     yield '],"unobserved":' + json.dumps([each._asdict() for each in unobserved], separators=(",", ":")) + "}"
 
 
-def _latest(members: Sequence[tuple[Worker, Group]], chosen: Group | None) -> tuple[int, Outline] | None:
+def _latest(members: Sequence[tuple[Worker, Group]], chosen: Group | None) -> tuple[int, StepStats] | None:
     """The last step of the group's worker whose step was counted last, or else of any that has run."""
     steps = [(worker, worker.latest) for worker, group in members if group is chosen]
-    ran = [(worker.worker_id, outline) for worker, outline in steps if outline]
-    return next((each for each in ran if chosen and id(each[1]) == chosen.last_outline_id), ran[0] if ran else None)
+    ran = [(worker.worker_id, stats) for worker, stats in steps if stats]
+    return next((each for each in ran if chosen and id(each[1]) == chosen.last_stats_id), ran[0] if ran else None)

@@ -6,9 +6,9 @@ import time
 import weakref
 
 from slotwise.planner.config import Config
-from slotwise.planner.outline import Outline
+from slotwise.planner.counts import StepStats
+from slotwise.stats.shapes import IDENTITY, ShapeHistogram
 from slotwise.views.activity import Activity
-from slotwise.views.shapes import IDENTITY, ShapeHistogram
 
 MAX_RETIRED = 16
 WINDOW_S = 15 * 60
@@ -22,15 +22,15 @@ class Group:
         self.config = config
         self.shapes = ShapeHistogram(config)
         self.last_step_s = 0.0
-        self.last_outline_id = 0  # Not the outline, which would keep its worker's state alive.
+        self.last_stats_id = 0  # Not the stats, which would keep its worker's state alive.
         self._activity = Activity(config, WINDOW_S)
         self._lock = threading.Lock()
 
-    def add(self, outline: Outline) -> None:
+    def add(self, stats: StepStats) -> None:
         with self._lock:
-            self.last_step_s, self.last_outline_id = time.monotonic(), id(outline)
-            self._activity.add(outline, self.last_step_s)
-            self.shapes.add(outline)
+            self.last_step_s, self.last_stats_id = time.monotonic(), id(stats)
+            self._activity.add(stats, self.last_step_s)
+            self.shapes.add(stats)
 
     def activity(self) -> Activity:
         with self._lock:

@@ -1,4 +1,4 @@
-"""Loading every kernel before the sidecar is ready. If they must be compiled, a second process does half."""
+"""Loading every kernel before the sidecar is ready. If they must be compiled, a second process does a part."""
 
 import multiprocessing
 import signal
@@ -6,11 +6,14 @@ from typing import Any
 
 from numba.core import event
 
+from slotwise.planner.compiler import compiled, compiled_address
 from slotwise.planner.config import Config
-from slotwise.planner.stateless import compile_kernels
-from slotwise.server.shared_memory import compile_doorbell
+from slotwise.planner.core import Pipeline
+from slotwise.planner.layouts import LAYOUTS
+from slotwise.planner.loading import load_batch
 from slotwise.server.side_process import exit_with_parent
-from slotwise.wire.warm_up import warm_up
+from slotwise.wire.mailbox import answer_message
+from slotwise.wire.shared_memory import load_link_kernels
 
 
 class _Helper(event.Listener):  # type: ignore[misc]
@@ -32,16 +35,24 @@ class _Helper(event.Listener):  # type: ignore[misc]
 
 
 def load_kernels() -> None:
+    """A worker's too, so that `slotwise compile` fills the cache for both."""
     helper = _Helper()
     with event.install_listener("numba:compile", helper):
-        warm_up(Config(num_blocks=1))
-        compile_doorbell()
+        for layout in LAYOUTS[:-1]:
+            compiled_address(layout.entry)
     helper.join()
-    warm_up()  # This compiles whatever the helper could not leave in the cache.
+    _load_the_rest()  # This compiles whatever the helper could not leave in the cache.
+    Pipeline(Config(num_blocks=1, max_num_seqs=1, max_model_len=1))
+
+
+def _load_the_rest() -> None:
+    compiled_address(LAYOUTS[-1].entry)
+    load_link_kernels()
+    compiled(answer_message, releases_gil=True)
+    compiled(load_batch)
 
 
 def _fill_cache() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     exit_with_parent()
-    for profile in ("gaudi", "ascend"):
-        compile_kernels(Config(profile=profile, num_blocks=64))
+    _load_the_rest()

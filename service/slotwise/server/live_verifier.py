@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from prometheus_client.core import Metric
 
 from slotwise.planner.config import Config
-from slotwise.planner.delta import Snapshot
+from slotwise.planner.core import read_plan
+from slotwise.planner.layouts import layout_of
+from slotwise.planner.requests.snapshot import Snapshot
 from slotwise.planner.verifier import Verifier
 from slotwise.server.logs import LogFormat
 from slotwise.server.metrics import counter
 from slotwise.server.side_process import SideProcess
-from slotwise.wire.packed import unpack_plan
-from slotwise.wire.unresolved import StepReader, tables_by_id
+from slotwise.wire.json_steps import StepReader
 
 logger = logging.getLogger(__name__)
 
@@ -36,18 +37,20 @@ class _Follower:
 
     def __init__(self, worker_id: int, config: Config, snapshot: Snapshot | None) -> None:
         self._worker_id = worker_id
-        self._config = config
+        self._layout = layout_of(config)
         self._verifier = Verifier(config)
-        self._steps = StepReader(config, snapshot)
+        self._steps = StepReader(self._layout, snapshot)
         if snapshot is not None:
-            fixed_rows = dict(zip(snapshot.req_ids, snapshot.rows.tolist(), strict=True))
-            row_order = self._steps.ids_by_row[snapshot.row_order].tolist()
-            self._verifier._resume(tables_by_id(snapshot), fixed_rows, row_order)
+            ids = snapshot.req_ids
+            fixed_rows = {req_id: row for row, req_id in ids.items()}
+            self._verifier._resume(
+                snapshot.tables_by_id(), fixed_rows, [ids[row] for row in snapshot.row_order.tolist()]
+            )
 
     def take(self, step: bytes, outcome: bytes) -> bool:
         try:
-            number, delta, fields = self._steps.read(step)
-            self._verifier.check(fields, unpack_plan(outcome, self._config, number, delta, None))
+            delta, fields = self._steps.read(step)
+            self._verifier.check(fields, read_plan(self._layout, delta, bytearray(outcome)))
         except Exception as error:  # A plan that cannot even be read has failed too.
             logger.error("worker %d: a plan failed verification: %r", self._worker_id, error)
             return False

@@ -12,9 +12,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from slotwise.planner.config import Config
-from slotwise.planner.outline import Outline
-from slotwise.planner.tally import Histogram, Tally
+from slotwise.planner.counts import StepStats
 from slotwise.server.unobserved import REASONS
+from slotwise.stats.tally import Histogram, Tally
 
 _PLANNING_BOUNDS_S = (10e-6, 20e-6, 35e-6, 50e-6, 75e-6, 100e-6, 150e-6, 250e-6, 500e-6, 1e-3, 2.5e-3, 10e-3, 0.1)
 _MAX_ENGINES = 1024
@@ -62,14 +62,14 @@ class Metrics(Collector):
         self.bucket_sets: list[tuple[str, str]] = []  # Each attached worker's hash and layout.
         self.unobserved_reasons: list[str] = []  # One for each engine that is not observed.
 
-    def add_step(self, config: Config, number: int | None, outline: Outline, seconds: float | None) -> bool:
+    def add_step(self, config: Config, number: int | None, stats: StepStats, seconds: float | None) -> bool:
         """`number` is None for a stateless call. Returns False if another rank has reported the step."""
         with self._lock:
             if seconds is not None:
                 self._planning.add(seconds)
             if is_first := not config.engine_id or self._is_first(config, number):
-                self._tally.add(outline)
-                self._eager_decodes += _is_eager_decode(outline)
+                self._tally.add(stats)
+                self._eager_decodes += _is_eager_decode(stats)
         return is_first
 
     def add_refusal(self) -> None:
@@ -143,10 +143,10 @@ class Metrics(Collector):
         return self._engines[config.engine_id].is_first((config.rank, config.cp_rank), number)
 
 
-def _is_eager_decode(outline: Outline) -> bool:
+def _is_eager_decode(stats: StepStats) -> bool:
     """A large prefill without a graph is normal, and so is anything where graphs are off."""
-    reason = outline.passes[-1].reason if outline.passes else None
-    return reason not in (None, "graphs_disabled") and outline.counts.composition == "decode_only"
+    reason = stats.passes[-1].reason if stats.passes else None
+    return reason not in (None, "graphs_disabled") and stats.counts.composition == "decode_only"
 
 
 def counter(name: str, description: str, label: str, totals: Mapping[str, int]) -> Metric:

@@ -1,20 +1,16 @@
-"""One engine that is observed: its steps are counted from their shapes, and no array is filled."""
+"""One engine that is observed: its steps are planned as any worker's are, and counted by what it really ran."""
 
 import logging
 
 from pydantic import ValidationError
 
 from slotwise.planner.config import Config
-from slotwise.planner.delta import Delta
 from slotwise.planner.errors import InputError, WireError, first_problem
-from slotwise.planner.pipeline import Pipeline
-from slotwise.planner.ran import Reality
-from slotwise.planner.state import RequestState
+from slotwise.planner.step import Step
 from slotwise.server.bounded_json import parse_bounded
 from slotwise.server.workers import Sinks, Worker
 from slotwise.v1 import planner_pb2 as pb
 from slotwise.wire.observed import Note, StepFollower, read_int32s, read_notes
-from slotwise.wire.packed import pack_step
 
 logger = logging.getLogger(__name__)
 
@@ -23,10 +19,8 @@ class Observation(Worker):
     mode = "observe"
 
     def __init__(self, worker_id: int, peer: str, config: Config, sinks: Sinks) -> None:
-        self.pipeline = Pipeline(config)
         super().__init__(worker_id, peer, config, sinks)
-        self._reality = Reality(config)
-        self._steps = StepFollower(config)
+        self._steps = StepFollower(len(config.kv_groups))
         self._has_mismatched = False
         self._must_restart = False
 
@@ -42,8 +36,8 @@ class Observation(Worker):
             if self._must_restart and notes:
                 raise WireError("must be set after a refusal", "restart")
             for note in notes:
-                delta, int32s = self._steps.read(note, int32s)
-                self._take(note, delta)
+                step, int32s = self._steps.read(note, int32s)
+                self._take(note, step)
                 num_counted += 1
         except InputError as error:
             if self.last_refusal is None:
@@ -56,26 +50,27 @@ class Observation(Worker):
         return pb.ObserveResponse(counted=pb.Counted())
 
     def _restart(self) -> None:
-        state = RequestState(self.config)
-        state.num_steps, self.pipeline.state, self._must_restart = self.num_steps, state, False
-        self._steps = StepFollower(self.config)
-        if state.num_steps:
+        self.pipeline.forget_requests()
+        self._steps, self._must_restart = StepFollower(len(self.config.kv_groups)), False
+        if self.num_steps:
             self._sinks.metrics.add_resync(0)
             if self._recording:
                 self._recording.restart(None)
 
-    def _take(self, note: Note, delta: Delta) -> None:
+    def _take(self, note: Note, step: Step) -> None:
+        layout = self.pipeline.layout
         try:
-            runs = self._reality.runs.validate_python(note.ran)
+            executed = layout.executed_passes.validate_python(note.executed)
         except ValidationError as error:
             raise WireError(first_problem(error)[0], "notes_json") from None
-        expected = self.pipeline.outline(delta)
-        outline, is_match = self._reality.correct(expected, runs)
-        ran_json = self._reality.runs.dump_json(runs) if runs and self._recording else b""
-        self._count(note.number, pack_step(note.number, delta), outline, None, ran_json)
+        delta = self.pipeline.resolve(step)
+        expected = self.pipeline.plan(delta).stats()
+        stats, is_match = layout.as_executed(expected, executed)
+        executed_json = layout.executed_passes.dump_json(executed) if executed and self._recording else b""
+        self._count(note.number, delta, stats, None, executed_json)
         if not is_match:
             self._sinks.metrics.add_mismatch()
             if not self._has_mismatched:
                 self._has_mismatched = True
                 message = "worker %d: step %d ran %s, where %s was expected; later mismatches are only counted"
-                logger.warning(message, self.worker_id, note.number, runs[:4], expected.passes[:4])
+                logger.warning(message, self.worker_id, note.number, executed[:4], expected.passes[:4])

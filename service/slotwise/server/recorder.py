@@ -12,17 +12,17 @@ import numpy as np
 from prometheus_client.core import Metric
 from pydantic_core import to_json
 
-from slotwise.planner.arrays import INT32
 from slotwise.planner.config import Config
-from slotwise.planner.delta import Snapshot
 from slotwise.planner.errors import ConfigError
+from slotwise.planner.layouts import layout_of
+from slotwise.planner.requests.snapshot import Snapshot
 from slotwise.server.logs import LogFormat
 from slotwise.server.metrics import counter
 from slotwise.server.record_folder import RecordFolder
 from slotwise.server.side_process import SideProcess
 from slotwise.wire import RECORDING_VERSION
+from slotwise.wire.json_steps import StepReader
 from slotwise.wire.plain import parse_json
-from slotwise.wire.unresolved import StepReader, tables_by_id
 
 logger = logging.getLogger(__name__)
 
@@ -52,25 +52,27 @@ class _Follower:
         self._folder = folder
         self._worker_id = worker_id
         self._header = to_json({"version": RECORDING_VERSION, "config": config.to_dict()}) + b"\n"
-        self._steps = StepReader(config, snapshot)
-        self._tables = tables_by_id(snapshot) if snapshot else {}
+        self._steps = StepReader(layout_of(config), snapshot)
+        self._tables = snapshot.tables_by_id() if snapshot else {}
         self._file: Path | None = None
         self._prompts: dict[str, int] = {}  # Of the requests that this file has brought in.
         self._failed_at: float | None = None
 
     def take(self, step: bytes, outcome: bytes) -> bool:
-        _, _, fields = self._steps.read(step)
+        _, fields = self._steps.read(step)
         requests = fields["requests"]
         self._keep_tables(fields)
-        order, ran = outcome[: 4 * len(requests)], outcome[4 * len(requests) :]
-        fields |= {"ran": parse_json(ran)} if ran else {}
+        order, executed = outcome[: 4 * len(requests)], outcome[4 * len(requests) :]
+        fields |= {"ran": parse_json(executed)} if executed else {}
         if self._failed_at is not None and time.monotonic() < self._failed_at + _RETRY_S:
             return False
         try:
             if self._file is None or not self._folder.append(self._file, self._line(fields)):
                 # New requests take rows in the order listed, so a file that starts in mid-run lists them as they sat.
                 by_id = {request["id"]: request for request in requests}
-                fields["requests"] = [by_id[each] for each in self._steps.ids_by_row[np.frombuffer(order, INT32)]]
+                fields["requests"] = [
+                    by_id[self._steps.ids_by_row[row]] for row in np.frombuffer(order, np.int32).tolist()
+                ]
                 self._file, self._prompts = None, {}
                 self._file = self._folder.create(self._worker_id, self._header + self._line(fields))
         except OSError as error:

@@ -9,12 +9,10 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from slotwise.planner.config import Config
+from slotwise.planner.core import Pipeline
 from slotwise.planner.errors import ConfigError, StepError, UnavailableError, brief
-from slotwise.planner.outline import outline_of
 from slotwise.planner.plan import Plan
-from slotwise.planner.stateless import plan_once
 from slotwise.planner.step import Step
-from slotwise.server.attachment import Attachment
 from slotwise.server.debug import Debug
 from slotwise.server.live_verifier import LiveVerifier
 from slotwise.server.metrics import Metrics
@@ -58,8 +56,12 @@ class Service:
         if not isinstance(body, dict):
             raise StepError(f"must be an object with config and requests, not {brief(body)}", "body")
         config = self.read_config(body.get("config"))
-        plan = plan_once(config, Step.from_dict({key: value for key, value in body.items() if key != "config"}))
-        self.metrics.add_step(config, None, outline_of(plan, config), time.perf_counter() - started)
+        step, pipeline = (
+            Step.from_dict({key: value for key, value in body.items() if key != "config"}),
+            Pipeline(config),
+        )
+        plan = pipeline.plan(pipeline.resolve(step))
+        self.metrics.add_step(config, None, plan.stats(), time.perf_counter() - started)
         return plan
 
     def read_config(self, values: object) -> Config:
@@ -113,7 +115,7 @@ class Service:
         """The attached workers, once every plan that they have been sent so far is counted."""
         with self._lock:
             workers = list(self._workers.values())
-        answered = {each: each.num_answered[0] for each in workers if isinstance(each, Attachment)}
+        answered = {each: each.num_steps for each in workers}
         deadline = time.monotonic() + _SETTLE_S
         while any(each.num_counted < count for each, count in answered.items()) and time.monotonic() < deadline:
             time.sleep(0.001)

@@ -10,17 +10,13 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NoReturn
 
-import numpy as np
-
-from slotwise.planner.arrays import UInt8s
+from slotwise.planner.compiler import compiled
 from slotwise.planner.errors import WireError
 from slotwise.server.attachment import Attachment
 from slotwise.v1 import planner_pb2 as pb
-from slotwise.wire.doorbell import answer_message, await_message
-from slotwise.wire.mailbox import HEADER_WORDS, KIND, NOTHING_YET, PLAN, RESPONSE, SNAPSHOT, STEP
+from slotwise.wire.mailbox import NOTHING_YET, RESPONSE, SNAPSHOT, STEP, answer_message
 from slotwise.wire.shared_memory import IS_SUPPORTED, Link, beside, sealed_memfd
 from slotwise.wire.sizes import max_plan_bytes, max_request_bytes
-from slotwise.wire.warm_up import tiny_planner
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +30,7 @@ class Offer:
 
     def __init__(self, grpc_path: str, attachment: Attachment) -> None:
         self._attachment = attachment
-        name, request_bytes = _prefix(grpc_path) + secrets.token_hex(8), max_request_bytes(attachment.planner.config)
+        name, request_bytes = _prefix(grpc_path) + secrets.token_hex(8), max_request_bytes(attachment.config)
         self.terms = pb.SharedMemory(socket_name=name, token=secrets.token_bytes(16), request_bytes=request_bytes)
         with ExitStack() as undo:
             self._socket = undo.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
@@ -59,7 +55,7 @@ class Offer:
             logger.warning("worker %d is cut off: %s", self._attachment.worker_id, error)
             refusal = pb.AttachResponse(refusal=self._attachment.refuse(error))
             if link:
-                link.send(RESPONSE, refusal.SerializeToString())
+                link.send(RESPONSE, bytearray(refusal.SerializeToString()))
             return refusal
         return None
 
@@ -84,7 +80,7 @@ class Offer:
         if not secrets.compare_digest(self._socket.recv(64), self.terms.token):
             raise WireError("is not the one that was offered", "token")
         self._socket.settimeout(None)
-        with sealed_memfd(self.terms.request_bytes + max_plan_bytes(self._attachment.planner.config)) as memfd:
+        with sealed_memfd(self.terms.request_bytes + max_plan_bytes(self._attachment.config)) as memfd:
             # Mapped first, so that a worker which has the memory also has a sidecar that reads it.
             link = Link(self._socket, memfd, self.terms.request_bytes, is_worker=False)
             socket.send_fds(self._socket, [b"memfd"], [memfd])
@@ -106,12 +102,6 @@ def remove_stale_offers(grpc_path: str) -> None:
             path.unlink()
 
 
-def compile_doorbell() -> None:
-    box = np.zeros(HEADER_WORDS, np.uint32)
-    await_message(-1, box, box, box, 0)
-    answer_message(-1, box, box, box, 0, 0, tiny_planner().fields, np.zeros(1, np.int64))
-
-
 def _prefix(grpc_path: str) -> str:
     """Sidecars that share a folder each have their own."""
     return f".shm-{hashlib.sha256(os.fsencode(Path(grpc_path).name)).hexdigest()[:8]}-"
@@ -119,35 +109,19 @@ def _prefix(grpc_path: str) -> str:
 
 def answer_messages(link: Link, attachment: Attachment) -> NoReturn:
     """Ends with an OSError when the doorbell closes, or with a WireError."""
-    planner, ends, waited_ns = (
-        attachment.planner,
-        (link.doorbell.fileno(), link.inbox, link.outbox, link.private),
-        _SPIN_NS,
-    )
+    answer, waited_ns = compiled(answer_message, releases_gil=True), _SPIN_NS
+    boxes, doorbell, entry = link.boxes.address, link.doorbell.fileno(), attachment.pipeline.entry.address
     while True:
-        spin_ns = _SPIN_NS if waited_ns < _SPIN_NS else 0
-        if planner.is_plain:
-            length, waited_ns, plan_bytes, planned_ns = answer_message(
-                *ends, spin_ns, attachment.num_steps, planner.fields, attachment.num_answered
-            )
-        else:
-            (length, waited_ns), plan_bytes = await_message(*ends, spin_ns), 0
-
-        if plan_bytes:
-            attachment.adopt(link.message(length), plan_bytes, planned_ns / 1e9)
-        elif length == NOTHING_YET:
+        length, waited_ns, outcome, planned_ns = answer(boxes, doorbell, _SPIN_NS * (waited_ns < _SPIN_NS), entry)
+        if length == NOTHING_YET:
             link.await_ring()  # Compiled code cannot tell a signal from the end. Python can.
-        else:
-            _respond(link, attachment, link.private.item(KIND), link.message(length))
+            continue
+        kind, data = link.message(length)
+        if kind not in (STEP, SNAPSHOT):
+            raise WireError("must be a step or a snapshot", "message")
+        response = attachment.take(data, outcome, planned_ns / 1e9) if kind == STEP else attachment.restore(data)
+        if response is not None:
+            link.send(RESPONSE, bytearray(response.SerializeToString()))
+        link.require_room(outcome)
         attachment.after_reply()
         link.release_copy(length)
-
-
-def _respond(link: Link, attachment: Attachment, kind: int, data: UInt8s) -> None:
-    if kind not in (STEP, SNAPSHOT):
-        raise WireError("must be a step or a snapshot", "message")
-    answer = attachment.respond(kind == STEP, data)
-    if isinstance(answer, pb.AttachResponse):
-        link.send(RESPONSE, answer.SerializeToString())
-    else:
-        link.send(PLAN, answer)

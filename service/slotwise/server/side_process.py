@@ -16,11 +16,11 @@ from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any, Protocol
 
 from slotwise.planner.config import Config
-from slotwise.planner.delta import Snapshot
+from slotwise.planner.requests.snapshot import Snapshot, take_snapshot
 from slotwise.server.logs import LogFormat, configure_logging
 
 if TYPE_CHECKING:
-    from slotwise.planner.state import RequestState
+    from slotwise.planner.requests.state import RequestState
 
 logger = logging.getLogger(__name__)
 
@@ -143,8 +143,8 @@ class Feed:
         """After a gap the follower needs the whole state. That is costly, so wait until it has room to spare."""
         self._in_step_with = self._process.generation if self._process.load < 0.5 else None
         if self._in_step_with is not None:
-            snapshot, self._has_started = state and state.snapshot(), True
-            num_bytes = 2**14 + (snapshot.block_ids.nbytes if snapshot else 0)
+            snapshot, self._has_started = state and take_snapshot(state), True
+            num_bytes = 2**14 + len(snapshot or b"")
             self._process.send(self._worker_id, "start", num_bytes, self._config, snapshot)
 
     def close(self) -> None:
@@ -186,7 +186,8 @@ def _follow(inbox: Connection, name: str, make_follower: MakeFollower, done: Any
                 result = _PASSED if follower.take(*payload) else _FAILED
                 followers[worker_id] = follower
             elif kind == "start":
-                followers[worker_id] = make_follower(worker_id, *payload)
+                config, snapshot = payload
+                followers[worker_id] = make_follower(worker_id, config, snapshot and Snapshot(config, snapshot))
         except Exception:  # One worker's steps must not cost the others theirs.
             logger.exception("worker %d: the %s cannot follow it, and skips its steps", worker_id, name)
         if follower and followers.get(worker_id) is not follower:

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from slotwise.planner.config import Config
+from slotwise.planner.core import Pipeline
+from slotwise.planner.counts import StepStats
 from slotwise.planner.errors import InputError
-from slotwise.planner.outline import Outline
 from slotwise.server.metrics import Metrics, shapes_hash
 from slotwise.server.side_process import Feed
 from slotwise.v1 import planner_pb2 as pb
 from slotwise.wire.refusals import to_refusal
 
 if TYPE_CHECKING:
-    from slotwise.planner.pipeline import Pipeline
     from slotwise.server.debug import Debug
     from slotwise.server.live_verifier import LiveVerifier
     from slotwise.server.recorder import Recorder
@@ -32,15 +32,16 @@ class Worker:
     """One thread serves it. Others only read."""
 
     mode: Literal["drive", "observe"]
-    pipeline: Pipeline
 
     def __init__(self, worker_id: int, peer: str, config: Config, sinks: Sinks) -> None:
         self.worker_id = worker_id
         self.peer = peer
         self.config = config
+        self.pipeline = Pipeline(config)
+        self.num_counted = 0  # Steps are counted after the reply. This lets a reader wait for those that were answered.
         self.shapes_hash = shapes_hash(config)
         self.last_refusal: str | None = None
-        self.latest: Outline | None = None  # Its last step that ran a pass.
+        self.latest: StepStats | None = None  # Its last step that ran a pass.
         self._sinks = sinks
         sinks.debug.prepare(config)
         is_copy = config.engine_id and (config.rank or config.cp_rank)  # An engine's ranks have the same steps.
@@ -52,7 +53,7 @@ class Worker:
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        return self.pipeline.warnings
+        return self.pipeline.layout.warnings
 
     def refuse(self, error: InputError) -> pb.Refusal:
         self.last_refusal = str(error)
@@ -60,6 +61,7 @@ class Worker:
         return to_refusal(error)
 
     def close(self) -> None:
+        self.num_counted = self.num_steps
         if self._recording:
             self._recording.close()
 
@@ -78,12 +80,14 @@ class Worker:
             "last_plans": [],
         }
 
-    def _count(self, number: int, step: Any, outline: Outline, seconds: float | None, ran_json: bytes = b"") -> None:
-        if self._sinks.metrics.add_step(self.config, number, outline, seconds):
-            self._sinks.debug.add(self.config, outline)
-        if outline.passes:
-            self.latest = outline
+    def _count(
+        self, number: int, step: Any, stats: StepStats, seconds: float | None, executed_json: bytes = b""
+    ) -> None:
+        if self._sinks.metrics.add_step(self.config, number, stats, seconds):
+            self._sinks.debug.add(self.config, stats)
+        if stats.passes:
+            self.latest = stats
         if self._recording:
             state = self.pipeline.state
-            row_order = state.arrays.row_order[: state.arrays.num_rows[0]]
-            self._recording.offer(bytes(step), row_order.tobytes() + ran_json, state)
+            self._recording.offer(bytes(step), state.row_order.tobytes() + executed_json, state)
+        self.num_counted += 1

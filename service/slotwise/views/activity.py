@@ -7,14 +7,13 @@ from collections.abc import Sequence
 from operator import add
 from typing import NamedTuple
 
-from slotwise.planner.batch import Reason
-from slotwise.planner.buckets.settings import ceil_div
 from slotwise.planner.config import Config
-from slotwise.planner.counts import COMPOSITIONS, PADDING_CAUSES, PHASES, causes_of
-from slotwise.planner.outline import FlatPass, Outline, PaddedPass
-from slotwise.planner.stages.graph import Dispatcher
-from slotwise.planner.step import GraphMode
-from slotwise.planner.tally import Tally
+from slotwise.planner.counts import COMPOSITIONS, PHASES, PassStats, StepStats
+from slotwise.planner.layouts import PADDING_CAUSES, layout_of
+from slotwise.planner.layouts.flat.dispatcher import Dispatcher
+from slotwise.planner.settings.bucketing import ceil_div
+from slotwise.planner.shape import GraphMode, Reason
+from slotwise.stats.tally import Tally
 from slotwise.views.timeline import Timeline, Totals
 
 MAX_SHAPES = 1024  # For each kind of pass, among the warmed shapes and again among the missed.
@@ -48,31 +47,31 @@ class Activity:
         self.warmed = _warmed(config)
         self.uses = {kind: Uses({}, {}) for kind in self.warmed}
         self.num_unlisted = 0  # Passes whose shape came after the limit.
-        self.most_padded: Outline | None = None
+        self.most_padded: StepStats | None = None
         self._most_padding = -1
         # Plainer than a Tally, which takes twice as long to add to. The sidecar adds between a worker's steps.
-        num_counts = 2 * len(PHASES) + len(causes_of(config)) + len(PHASES) * (config.layout == "padded")
+        num_counts = 2 * len(PHASES) + len(layout_of(config).causes) + len(PHASES) * (config.layout == "padded")
         self._counts = (0,) * num_counts  # The fields of Counts, end to end.
         self._steps: dict[str | None, int] = dict.fromkeys([*COMPOSITIONS, None], 0)
         self._passes: dict[_Kind, int] = defaultdict(int)
         self._decode_batch_tokens = 0
 
-    def add(self, outline: Outline, at_s: float | None = None) -> None:
+    def add(self, stats: StepStats, at_s: float | None = None) -> None:
         """Give `at_s` for every step or for none. Without it, the timeline counts steps."""
         at = self.num_steps if at_s is None else at_s
         if at >= self.timeline.end:
             self.is_timed = at_s is not None
             self.timeline.advance(at, self.totals)
         self.num_steps += 1
-        counts = outline.counts
-        self._counts = tuple(map(add, self._counts, sum(counts, ())))
+        counts = stats.counts
+        self._counts = tuple(map(add, self._counts, sum(counts[:-1], ())))
         self._steps[counts.composition] += 1
-        for each in outline.passes:
+        for each in stats.passes:
             self._add_pass(each)
         padding = sum(counts.padding_tokens)
-        if padding > self._most_padding and outline.passes:
-            rows = outline.rows()  # Taken now, or the outline would keep its plan and the worker's state alive.
-            self.most_padded, self._most_padding = outline._replace(rows=lambda: rows), padding
+        if padding > self._most_padding and stats.passes:
+            rows = stats.rows()  # Taken now, or the stats would keep its plan and the worker's state alive.
+            self.most_padded, self._most_padding = stats._replace(rows=lambda: rows), padding
 
     @property
     def tally(self) -> Tally:
@@ -80,7 +79,7 @@ class Activity:
         tally, counts = Tally(), iter(self._counts)
         for totals in (tally.tokens, tally.kv_blocks):
             totals.update(zip(PHASES, counts, strict=False))
-        tally.padding_tokens.update(zip(causes_of(self.config), counts, strict=False))
+        tally.padding_tokens.update(zip(layout_of(self.config).causes, counts, strict=False))
         tally.padding_kv_blocks.update(zip(PHASES, counts, strict=False))
         tally.steps = {composition: self._steps[composition] for composition in COMPOSITIONS}
         tally.decode_batch_tokens = self._decode_batch_tokens
@@ -111,15 +110,15 @@ class Activity:
         twin.uses = {kind: Uses(each.warmed.copy(), each.missed.copy()) for kind, each in self.uses.items()}
         return twin
 
-    def _add_pass(self, each: FlatPass | PaddedPass) -> None:
+    def _add_pass(self, each: PassStats) -> None:
         shape: Dimensions
-        if isinstance(each, PaddedPass):
-            graph_mode, reason, _, num_tokens, phase, _, shape, num_blocks, is_miss, over_budget = each
+        if each.phase:
+            graph_mode, reason, _, num_tokens, _, shape, _, phase, num_blocks, is_miss, over_budget = each
             self._passes[graph_mode, reason, phase if is_miss else None, over_budget] += 1
             self._decode_batch_tokens += num_tokens if phase == "decode" else 0
             uses = self.uses[phase][is_miss]
         else:
-            graph_mode, reason, _, num_tokens, size, _ = each
+            graph_mode, reason, _, num_tokens, _, (_, size, _) = each[:6]
             self._passes[graph_mode, reason, None, False] += 1
             if reason and reason not in _TOO_LARGE:
                 return

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from slotwise.planner.counts import PHASES, causes_of
+from slotwise.planner.counts import PHASES
+from slotwise.planner.layouts import layout_of
 from slotwise.views.activity import SERIES, Activity
 from slotwise.views.charts import Stack, Tick, round_step, stack
 
@@ -37,7 +38,7 @@ def history_of(activity: Activity, now_s: float | None = None) -> History:
         series = {part: {index: bins[index][part] / total for index, total in wholes.items()} for part in parts}
         return stack(series, num_bins, top)
 
-    causes, blocks = causes_of(activity.config), [f"{phase}_blocks" for phase in PHASES]
+    causes, blocks = layout_of(activity.config).causes, [f"{phase}_blocks" for phase in PHASES]
     compositions = "decode_only", "mixed", "prefill_only"
     charts = {"Padding, of tokens run": shares(causes, [*causes, "real_tokens"])}
     if activity.config.layout == "padded":

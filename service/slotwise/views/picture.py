@@ -7,8 +7,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from slotwise.planner.config import Config
-from slotwise.planner.counts import PHASES, Counts
-from slotwise.planner.outline import FlatPass, Outline, PaddedPass, Row
+from slotwise.planner.counts import PHASES, Counts, PassStats, Row, StepStats
 
 WIDTH = 640  # Of every drawing, in its own units.
 MAX_PASSES = 4
@@ -35,7 +34,7 @@ class Box(NamedTuple):
 
 
 class Drawing(NamedTuple):
-    outlined: FlatPass | PaddedPass
+    pass_stats: PassStats
     real: int
     total: int
     boxes: list[Box]
@@ -56,27 +55,27 @@ class Picture(NamedTuple):
     padding: int
 
 
-def picture_of(outline: Outline, config: Config) -> Picture:
-    passes = list(zip(outline.passes, outline.rows(), strict=True))
+def picture_of(stats: StepStats, config: Config) -> Picture:
+    passes = list(zip(stats.passes, stats.rows(), strict=True))
     if len(passes) > MAX_PASSES:  # The last has the decodes.
         passes[MAX_PASSES - 1 : -1] = []
-    counts = outline.counts
+    counts = stats.counts
     drawings = [_draw(each, rows, counts, config) for each, rows in passes]
-    return Picture(drawings, len(outline.passes), sum(counts.tokens), sum(counts.padding_tokens))
+    return Picture(drawings, len(stats.passes), sum(counts.tokens), sum(counts.padding_tokens))
 
 
-def _draw(outlined: FlatPass | PaddedPass, rows: list[Row], counts: Counts, config: Config) -> Drawing:
+def _draw(pass_stats: PassStats, rows: list[Row], counts: Counts, config: Config) -> Drawing:
     line = num_entries = 0  # Tokens in a line. Only a prefill's rectangle has a width of its own.
-    if isinstance(outlined, FlatPass):
+    if not pass_stats.phase:
         rows = rows if config.pcp_size == 1 else []
         runs = _flat_runs(rows, counts)
-    elif outlined.phase == "decode":
-        num_rows, _, num_entries = outlined.shape
-        runs = [*_requests(rows), Run("padding", num_rows - outlined.num_tokens, "decode_pad_rows")]
+    elif pass_stats.phase == "decode":
+        num_rows, _, num_entries = pass_stats.shape
+        runs = [*_requests(rows), Run("padding", num_rows - pass_stats.num_tokens, "decode_pad_rows")]
     else:
-        num_rows, query, width = outlined.shape
+        num_rows, query, width = pass_stats.shape
         line, num_entries = query if num_rows <= _MAX_LINES else 0, num_rows * width
-        runs = _prefill_runs(outlined, [[row] for row in rows] if line and not config.merged_prefill else [rows])
+        runs = _prefill_runs(pass_stats, [[row] for row in rows] if line and not config.merged_prefill else [rows])
 
     total = sum(run.num_tokens for run in runs)
     per_cell = _power_of_two(line / _MAX_COLUMNS if line else total / _MAX_CELLS)
@@ -89,7 +88,7 @@ def _draw(outlined: FlatPass | PaddedPass, rows: list[Row], counts: Counts, conf
     cell_edges += [f"M0 {y}h{WIDTH}" for y in range(line_height, height, line_height)]
     starts = (box for box in boxes if box.is_first and box.x and box.width > cell_width)
     return Drawing(
-        outlined,
+        pass_stats,
         real=sum(run.num_tokens for run in runs if run.kind != "padding"),
         total=total,
         boxes=boxes,
@@ -113,9 +112,9 @@ def _flat_runs(rows: list[Row], counts: Counts) -> list[Run]:
     return [*real, *(Run("padding", *each) for each in causes)]
 
 
-def _prefill_runs(outlined: PaddedPass, groups: list[list[Row]]) -> list[Run]:
+def _prefill_runs(pass_stats: PassStats, groups: list[list[Row]]) -> list[Run]:
     """The groups share the rows that are not empty equally, and each is followed by its padding."""
-    (num_rows, query, _), filled = outlined.shape, outlined.need[0]
+    (num_rows, query, _), filled = pass_stats.shape, pass_stats.need[0]
     runs = []
     for group in groups:
         rest = filled * query // len(groups) - sum(row.num_tokens for row in group)

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from slotwise.planner.batch import Reason
-from slotwise.planner.counts import causes_of
+from slotwise.planner.layouts import layout_of
+from slotwise.planner.shape import Reason
 from slotwise.views.activity import Activity
 
 _TUNE = "Fit the buckets to this load with `slotwise tune`."
@@ -64,7 +64,9 @@ def summary_of(activity: Activity) -> Summary:
         num_passes=num_passes,
         real=real,
         padding=padding,
-        causes=_parts({cause: tally.padding_tokens[cause] for cause in causes_of(activity.config)}, real + padding),
+        causes=_parts(
+            {cause: tally.padding_tokens[cause] for cause in layout_of(activity.config).causes}, real + padding
+        ),
         wastes={name: wastes[name] for name in _PADDED_PARTS if name in wastes},
         no_graph=sum(reasons.values()),
         reasons=_parts(reasons, num_passes),

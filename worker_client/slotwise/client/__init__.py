@@ -6,7 +6,6 @@ Importing this loads neither torch nor Numba.
 from slotwise.client.config import Config
 from slotwise.client.gaudi_env import read_gaudi_env
 from slotwise.client.planner import PendingPlan, Planner, connect
-from slotwise.planner.batch import Batch, FlatBatch, PaddedBatch
 from slotwise.planner.counts import PHASES
 from slotwise.planner.errors import (
     ConfigError,
@@ -18,10 +17,13 @@ from slotwise.planner.errors import (
     VerificationError,
     WireError,
 )
-from slotwise.planner.kv_group import KVGroup
-from slotwise.planner.plan import Plan
-from slotwise.planner.sharded_batch import AscendBatch, ShardedBatch
-from slotwise.planner.stages.graph import Shape, agree, dispatch
+from slotwise.planner.layouts.ascend.batch import AscendBatch
+from slotwise.planner.layouts.flat.batch import FlatBatch, ShardedBatch
+from slotwise.planner.layouts.flat.dispatcher import agree, dispatch
+from slotwise.planner.layouts.padded.batch import PaddedBatch
+from slotwise.planner.plan import Batch, Plan
+from slotwise.planner.settings.kv_group import KVGroup
+from slotwise.planner.shape import Shape
 from slotwise.planner.step import Agreed, Step
 from slotwise.planner.verifier import Verifier, verify
 

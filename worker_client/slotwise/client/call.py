@@ -88,7 +88,7 @@ class Call:
         opening = pb.Open(protocol_version=PROTOCOL_VERSION, config_json=json.dumps(config.to_dict()), **terms)
         self.outbox.put((pb.AttachRequest if self._method == "Attach" else pb.ObserveRequest)(open=opening))
         opened: pb.Opened = unless_refused(self.receive(timeout_s)).opened
-        if (version := opened.protocol_version or 1) != PROTOCOL_VERSION:
+        if (version := opened.protocol_version) != PROTOCOL_VERSION:
             raise ConfigError(f"the sidecar speaks {version}, and this worker {PROTOCOL_VERSION}", "protocol_version")
         return opened
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from slotwise.planner import config
-from slotwise.planner.buckets.file import parse_bucket_file
-from slotwise.planner.buckets.warmed import usable_decode_buckets, usable_prompt_buckets
 from slotwise.planner.errors import ConfigError, FileError, brief
+from slotwise.planner.layouts.padded.buckets.file import parse_bucket_file
+from slotwise.planner.layouts.padded.buckets.warmed import usable_decode_buckets, usable_prompt_buckets
 from slotwise.planner.limits import MAX_BUCKET_FILE_BYTES
 
 

@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from slotwise.planner.buckets.settings import Axis, Bucketing
 from slotwise.planner.errors import ConfigError, brief
+from slotwise.planner.settings.bucketing import Axis, Bucketing
 
 _AXES = [name for name, field in Bucketing.model_fields.items() if field.annotation is Axis]
 _STRATEGIES = ("exp", "lin", "pad")

@@ -7,11 +7,11 @@ import grpc
 
 from slotwise.client.call import endpoint_at
 from slotwise.planner.config import Config
-from slotwise.planner.delta import Delta
+from slotwise.planner.core import Pipeline
 from slotwise.planner.errors import ConfigError, StepError, UnavailableError, brief
 from slotwise.planner.plan import Plan
-from slotwise.planner.roster import Roster
-from slotwise.planner.stages.graph import Shape
+from slotwise.planner.requests.delta import Delta
+from slotwise.planner.shape import Shape
 from slotwise.planner.step import Step
 
 logger = logging.getLogger(__name__)
@@ -57,22 +57,16 @@ class Planner:
         transport: str = "auto",
         credentials: grpc.ChannelCredentials | None = None,
     ) -> None:
-        # These load Numba, which importing the client must not.
-        from slotwise.client.sidecar import Sidecar
-        from slotwise.wire.packed_planner import PackedPlanner
-        from slotwise.wire.warm_up import warm_up
+        from slotwise.client.sidecar import Sidecar  # It loads Numba, which importing the client must not.
 
         endpoint = None if target == EMBEDDED else endpoint_at(target, credentials)
-        warm_up(config)
         self.config = config
-        self._roster = Roster(config)
         # Its state is the mirror. It takes in the sidecar's plans too, so it can take over at any step.
-        self._local = PackedPlanner(config)
+        self._local = Pipeline(config)
         self._sidecar = Sidecar(endpoint, self._local, transport, timeout_s, fallback) if endpoint else None
         self._pending: PendingPlan | None = None
-        self._uncommitted: Delta | None = None
         self._closed = False
-        self.warnings = self._local.pipeline.warnings
+        self.warnings = self._local.layout.warnings
         for warning in self.warnings:
             logger.warning("%s", warning)
 
@@ -89,9 +83,7 @@ class Planner:
     def plan(self, step: Step) -> Plan:
         """Plan the next step. A step that raises changes nothing."""
         delta = self._resolve(step)
-        plan = self._finish(delta, self._sidecar is not None and self._sidecar.send(delta, False))
-        self._roster.commit(delta)
-        return plan
+        return self._finish(delta, self._sidecar is not None and self._sidecar.send(delta, False))
 
     def submit(self, step: Step) -> "PendingPlan":
         """Start on the next step, and return at once. The last plan stays usable until `result` is called."""
@@ -102,12 +94,11 @@ class Planner:
 
     def dispatch(self, step: Step) -> Shape:
         """This rank's proposal for the next step, to share with other data-parallel ranks. Changes nothing."""
-        return self._local.pipeline.propose(self._resolve(step))
+        return self._local.propose(self._resolve(step, is_trial=True))
 
     def fixed_row(self, req_id: str) -> int:
         """The row that a request holds from its first plan until it finishes."""
-        self._catch_up()
-        return self._roster.row(req_id)
+        return self._local.fixed_rows.row(req_id)
 
     def close(self) -> None:
         self._closed = True
@@ -127,21 +118,14 @@ class Planner:
         plan = self._sidecar.receive(delta) if is_sent and self._sidecar else None
         return self._local.plan(delta) if plan is None else plan
 
-    def _catch_up(self) -> None:
-        """The roster takes in a submitted step only now, since the device waits for `result` and not for this."""
-        if self._uncommitted:
-            self._roster.commit(self._uncommitted)
-            self._uncommitted = None
-
-    def _resolve(self, step: Step) -> Delta:
+    def _resolve(self, step: Step, is_trial: bool = False) -> Delta:
         if self._pending is not None:
             self._pending.result()
-        self._catch_up()
         if self._closed:
             raise UnavailableError("this planner is closed")
         if not isinstance(step, Step):
             raise StepError(f"must be a Step, not {brief(step)}; Step.from_dict reads the JSON form", "step")
-        return self._roster.resolve(step)
+        return self._local.resolve(step, is_trial)
 
 
 class PendingPlan:
@@ -157,7 +141,6 @@ class PendingPlan:
             (planner, delta, is_sent), self._work = self._work, None
             try:
                 self._outcome = planner._finish(delta, is_sent)
-                planner._uncommitted = delta
             except Exception as error:
                 self._outcome = error
         if isinstance(self._outcome, Exception):

@@ -5,14 +5,12 @@ import os
 import socket
 import weakref
 
-import numpy as np
 from google.protobuf.message import DecodeError
 
 from slotwise.client.stream import Stream
-from slotwise.planner.arrays import UINT8, UInt8s
 from slotwise.planner.errors import UnavailableError, WireError
 from slotwise.v1 import planner_pb2 as pb
-from slotwise.wire.mailbox import HEADER_WORDS, PLAN, SNAPSHOT, STEP
+from slotwise.wire.mailbox import HEADER_BYTES, PLAN, SNAPSHOT, STEP
 from slotwise.wire.refusals import unless_refused
 from slotwise.wire.shared_memory import Link, beside
 
@@ -20,7 +18,6 @@ logger = logging.getLogger(__name__)
 
 # Longer than most plans take. The worker has nothing else to do.
 _SPIN_NS = 500_000
-_MAX_ROOM = 2**16
 
 
 class SharedMemory:
@@ -31,7 +28,7 @@ class SharedMemory:
     ) -> None:
         self._target = target
         self._timeout_s = timeout_s
-        self._room, self._num_sent = np.empty(0, UINT8), 0
+        self._num_sent = 0
         self._doorbell = doorbell = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self.close = weakref.finalize(self, _close, doorbell, stream)
         try:
@@ -44,7 +41,7 @@ class SharedMemory:
                 raise OSError("the sidecar sent no memory")
             try:
                 # The kernels that use the mailboxes check no bounds.
-                if min(offer.request_bytes, os.fstat(memfds[0]).st_size - offer.request_bytes) < 8 * HEADER_WORDS:
+                if min(offer.request_bytes, os.fstat(memfds[0]).st_size - offer.request_bytes) < 2 * HEADER_BYTES:
                     raise OSError("the sidecar's offer does not fit its memory")
                 self._link = Link(doorbell, memfds[0], offer.request_bytes, is_worker=True)
             finally:
@@ -54,18 +51,17 @@ class SharedMemory:
             raise
         doorbell.settimeout(None)
 
-    def send_step(self, step: bytes, ahead: bool) -> None:
+    def send_step(self, step: bytearray, ahead: bool) -> None:
         self._link.send(STEP, step)
-        # Made while the sidecar plans. A plan of decodes is about twice its step's size.
-        self._room, self._num_sent = np.empty(4 * min(len(step), _MAX_ROOM), UINT8), len(step)
+        self._num_sent = len(step)
 
-    def send_snapshot(self, snapshot: bytes) -> None:
+    def send_snapshot(self, snapshot: bytearray) -> None:
         self._link.send(SNAPSHOT, snapshot)
         self._num_sent = len(snapshot)
 
-    def receive(self) -> UInt8s | None:
+    def receive(self) -> bytearray | None:
         try:
-            kind, data = self._link.receive(_SPIN_NS, self._timeout_s, self._room)
+            kind, data = self._link.receive(_SPIN_NS, self._timeout_s)
         except OSError as error:
             cause = str(error)  # Raising here would keep its traceback, and so the gRPC call, alive.
         else:
@@ -77,9 +73,9 @@ class SharedMemory:
         raise UnavailableError(f"sidecar at {self._target}: {cause}")
 
 
-def _no_plan(response: UInt8s) -> UInt8s | None:
+def _no_plan(response: bytearray) -> bytearray | None:
     try:
-        unless_refused(pb.AttachResponse.FromString(response.tobytes()))
+        unless_refused(pb.AttachResponse.FromString(bytes(response)))
     except DecodeError:
         raise WireError("is garbled", "response") from None
     return None

@@ -9,13 +9,12 @@ from functools import partial
 from slotwise.client.call import Endpoint
 from slotwise.client.shared_memory import SharedMemory
 from slotwise.client.stream import Stream
-from slotwise.planner.arrays import UInt8s
-from slotwise.planner.delta import Delta
+from slotwise.planner.core import Pipeline
 from slotwise.planner.errors import InputError, StepError, UnavailableError, WireError
 from slotwise.planner.plan import Plan
-from slotwise.wire.packed import pack_snapshot, pack_step
-from slotwise.wire.packed_planner import PackedPlanner
-from slotwise.wire.shared_memory import IS_SUPPORTED, socket_path
+from slotwise.planner.requests.delta import Delta
+from slotwise.planner.requests.snapshot import take_snapshot
+from slotwise.wire.shared_memory import IS_SUPPORTED, load_link_kernels, socket_path
 
 logger = logging.getLogger(__name__)
 
@@ -29,21 +28,20 @@ _OPENING_S = 5.0
 class Sidecar:
     """The worker is the source of truth: whatever a sidecar lacks, it gets from the mirror."""
 
-    def __init__(
-        self, endpoint: Endpoint, mirror: PackedPlanner, transport: str, timeout_s: float, fallback: bool
-    ) -> None:
+    def __init__(self, endpoint: Endpoint, mirror: Pipeline, transport: str, timeout_s: float, fallback: bool) -> None:
         self._endpoint = endpoint
         self._mirror = mirror
         self._transport = transport
         self._timeout_s = timeout_s
         self._fallback = fallback
         self._stream: Stream | SharedMemory | None = None
-        self._in_flight: tuple[Stream | SharedMemory, bytes] | None = None
+        self._in_flight: tuple[Stream | SharedMemory, bytearray] | None = None
         self._closed = False
         self._alone_since: int | None = None  # The first step that no sidecar has counted.
         self._retry_interval_s, self._retry_at = _RETRY_INTERVAL_S, 0.0
         self._attaching: threading.Thread | None = None
         self._last_refusal = ""
+        load_link_kernels()  # Now, since the sidecar may come when steps are running.
         try:
             self._stream = self._attach(in_background=False)
         except (UnavailableError, InputError) as error:  # This process took the config, so it can do without.
@@ -69,7 +67,7 @@ class Sidecar:
         if stream is None:
             self._attach_in_background()
             return False
-        step = pack_step(self._mirror.pipeline.state.num_steps, delta)
+        step = delta._data
         self._in_flight = stream, step
         try:
             stream.send_step(step, ahead)
@@ -106,9 +104,9 @@ class Sidecar:
         self._closed = True
         self._drop()
 
-    def _resync(self, stream: Stream | SharedMemory, step: bytes) -> UInt8s:
-        state = self._mirror.pipeline.state
-        stream.send_snapshot(pack_snapshot(state.snapshot()))
+    def _resync(self, stream: Stream | SharedMemory, step: bytearray) -> bytearray:
+        state = self._mirror.state
+        stream.send_snapshot(take_snapshot(state))
         stream.receive()
         if self._alone_since is not None:
             self._alone_since = state.num_steps
@@ -148,7 +146,7 @@ class Sidecar:
             raise error
         logger.warning("planning in this process until the sidecar is back: %s", error)
         if self._alone_since is None:
-            self._alone_since = self._mirror.pipeline.state.num_steps - num_planned_alone
+            self._alone_since = self._mirror.state.num_steps - num_planned_alone
             self._retry_interval_s = _RETRY_INTERVAL_S
         else:
             self._retry_interval_s = min(2 * self._retry_interval_s, _MAX_RETRY_INTERVAL_S)

@@ -5,10 +5,7 @@ import threading
 import weakref
 from typing import Any
 
-import numpy as np
-
 from slotwise.client.call import Call, Endpoint
-from slotwise.planner.arrays import UINT8, UInt8s
 from slotwise.planner.config import Config
 from slotwise.planner.errors import UnavailableError
 from slotwise.v1 import planner_pb2 as pb
@@ -40,18 +37,18 @@ class Stream:
             raise
         self.offer = opened.shared_memory if opened.HasField("shared_memory") else None
 
-    def send_step(self, step: bytes, ahead: bool) -> None:
+    def send_step(self, step: bytearray, ahead: bool) -> None:
         """`ahead` says that the caller has other work before it receives."""
-        self._call.outbox.put(pb.AttachRequest(step=step))
+        self._call.outbox.put(pb.AttachRequest(step=bytes(step)))
         self._is_prefetching = ahead
         if ahead:
             self._prefetcher.start_on_next()
 
-    def send_snapshot(self, snapshot: bytes) -> None:
-        self._call.outbox.put(pb.AttachRequest(snapshot=snapshot))
+    def send_snapshot(self, snapshot: bytearray) -> None:
+        self._call.outbox.put(pb.AttachRequest(snapshot=bytes(snapshot)))
         self._is_prefetching = False
 
-    def receive(self) -> UInt8s | None:
+    def receive(self) -> bytearray | None:
         """The plan, or None for an answer without one. A refusal is raised as its typed error."""
         answer = self._prefetcher.answers.get() if self._is_prefetching else _plan_in(self._call.receive())
         if isinstance(answer, Exception):
@@ -59,9 +56,9 @@ class Stream:
         return answer
 
 
-def _plan_in(response: pb.AttachResponse) -> UInt8s | None:
+def _plan_in(response: pb.AttachResponse) -> bytearray | None:
     plan = response.plan or unless_refused(response).plan
-    return np.frombuffer(bytearray(plan), UINT8) if plan else None
+    return bytearray(plan) if plan else None
 
 
 class _Prefetcher:
@@ -69,7 +66,7 @@ class _Prefetcher:
 
     def __init__(self, call: Call) -> None:
         self._call = call
-        self.answers: queue.SimpleQueue[UInt8s | Exception | None] = queue.SimpleQueue()
+        self.answers: queue.SimpleQueue[bytearray | Exception | None] = queue.SimpleQueue()
         self._wanted: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
 

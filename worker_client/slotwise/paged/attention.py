@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from slotwise.client import PaddedBatch
-from slotwise.client.buffers import BatchTensors, PaddedTensors
 
 
 class Span(NamedTuple):
@@ -20,7 +19,7 @@ class Span(NamedTuple):
     reads_itself: bool = False  # The blocks hold only the context.
 
 
-def flat_spans(tensors: BatchTensors, num_reqs: int, block_size: int) -> Iterator[Span]:
+def flat_spans(tensors: Any, num_reqs: int, block_size: int) -> Iterator[Span]:
     """A request sees its blocks up to each token's position."""
     bounds, seq_lens = tensors.query_start_loc[: num_reqs + 1].tolist(), tensors.seq_lens.tolist()
     for row, (start, end) in enumerate(pairwise(bounds)):
@@ -29,7 +28,7 @@ def flat_spans(tensors: BatchTensors, num_reqs: int, block_size: int) -> Iterato
         yield Span(slice(start, end), blocks, visible)
 
 
-def prefill_spans(tensors: PaddedTensors, batch: PaddedBatch, scratch_block: int) -> Iterator[Span]:
+def prefill_spans(tensors: Any, batch: PaddedBatch, scratch_block: int) -> Iterator[Span]:
     """A row sees its context blocks, and itself."""
     num_rows, query_len, num_blocks = batch.shape
     blocks = tensors.block_list.where(tensors.block_list >= 0, scratch_block).view(num_rows, num_blocks)
@@ -37,7 +36,7 @@ def prefill_spans(tensors: PaddedTensors, batch: PaddedBatch, scratch_block: int
         yield Span(slice(row * query_len, (row + 1) * query_len), blocks[row], visible, reads_itself=True)
 
 
-def decode_spans(tensors: PaddedTensors, block_size: int) -> Iterator[Span]:
+def decode_spans(tensors: Any, block_size: int) -> Iterator[Span]:
     """All rows share one list of blocks, and each sees the used slots of its own."""
     rows = torch.arange(len(tensors.token_groups))[:, None, None]
     is_used = torch.arange(block_size) < tensors.block_usage[:, None]

@@ -6,9 +6,7 @@ from collections.abc import Mapping, Sequence
 from itertools import compress, count, repeat
 from typing import Any
 
-import numpy as np
-
-from slotwise.planner.arrays import ABSENT, INT32
+from slotwise.planner.arrays import ABSENT
 from slotwise.planner.errors import StepError
 from slotwise.planner.step import BlockChanges, Step
 from slotwise.vllm.adapter.outputs import by_request, listed_columns
@@ -16,17 +14,7 @@ from slotwise.vllm.adapter.releases import explain
 
 _ZERO = array("i", [0])
 _NO_CHANGES: BlockChanges = {}, {}, b"", b""
-
-
-def _column(index: int) -> Any:
-    return property(lambda step: np.frombuffer(step._packed_counts, INT32).reshape(3, len(step.req_ids))[index])
-
-
-class _SchedulerStep(Step):
-    """Its counts stay packed, as the planner wants them."""
-
-    num_output_tokens, num_computed_tokens, num_scheduled_tokens = _column(0), _column(1), _column(2)
-    num_prompt_tokens = num_draft_tokens = num_rejected_tokens = agreed = None
+_ABSENT = struct.pack("i", ABSENT)
 
 
 def to_step(scheduler_output: Any, num_rejected_tokens: Mapping[str, int] | None = None) -> Step:
@@ -34,22 +22,23 @@ def to_step(scheduler_output: Any, num_rejected_tokens: Mapping[str, int] | None
 
     Under async scheduling with drafts, `num_rejected_tokens` has, by id, the last step's drafts that were rejected.
     """
-    step = object.__new__(_SchedulerStep)
     try:
         listed, outputs, computed, tables, arrivals = listed_columns(scheduler_output)
         scheduled, drafts, finished = by_request(scheduler_output)
-        step.req_ids, step.finished, counts = listed, tuple(finished), scheduled.values()
+        finished_ids, counts = tuple(finished), scheduled.values()
     except StepError:
         raise
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise StepError(explain(error), "scheduler_output") from error
     try:
-        step._packed_counts = struct.pack(f"{3 * len(listed)}i", *outputs, *computed, *counts)
-        step._changes = _changes(arrivals, tables)
+        prompts = num_drafts = num_rejected = _ABSENT * len(listed)
         if drafts:
-            step.num_draft_tokens = _int32s([*map(len, map(drafts.get, listed, repeat(())))])
+            num_drafts = struct.pack(f"{len(listed)}i", *map(len, map(drafts.get, listed, repeat(()))))
         if num_rejected_tokens is not None:
-            step.num_rejected_tokens = _int32s([*map(num_rejected_tokens.get, listed, repeat(ABSENT))])
+            num_rejected = struct.pack(f"{len(listed)}i", *map(num_rejected_tokens.get, listed, repeat(ABSENT)))
+        known = struct.pack(f"{3 * len(listed)}i", *outputs, *computed, *counts)
+        columns = b"".join((prompts, known, num_drafts, num_rejected))
+        return Step._from_packed(listed, finished_ids, columns, _changes(arrivals, tables))
     except AttributeError as error:
         raise StepError(explain(error), "scheduler_output") from error
     except (struct.error, OverflowError, TypeError) as error:
@@ -64,11 +53,6 @@ def to_step(scheduler_output: Any, num_rejected_tokens: Mapping[str, int] | None
             new_block_ids=tables,
         )
         raise StepError(f"cannot be read: {error}", "scheduler_output") from None
-    return step
-
-
-def _int32s(values: list[int]) -> Any:
-    return np.frombuffer(struct.pack(f"{len(values)}i", *values), INT32)
 
 
 def _changes(arrivals: dict[int, int], tables: Sequence[Any]) -> BlockChanges:

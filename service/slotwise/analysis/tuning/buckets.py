@@ -9,13 +9,13 @@ import numpy as np
 from slotwise.analysis.tuning.demand import demand
 from slotwise.analysis.tuning.ladder import Reach, decode_ladder, finest_ladder, prompt_ladder
 from slotwise.analysis.tuning.placement import Grid, Plane, place
-from slotwise.planner.buckets.settings import Bucket, ceil_div
-from slotwise.planner.buckets.warmed import usable_decode_buckets, usable_prompt_buckets
 from slotwise.planner.config import Config
-from slotwise.planner.padded_settings import padded_settings_of
-from slotwise.planner.stages.bypass import why_bypass
-from slotwise.planner.stages.cut.costs import is_over_budget
-from slotwise.views.shapes import Cell, ShapeHistogram
+from slotwise.planner.layouts.padded.buckets.warmed import usable_decode_buckets, usable_prompt_buckets
+from slotwise.planner.layouts.padded.bypass import why_bypass
+from slotwise.planner.layouts.padded.cut.costs import is_over_budget
+from slotwise.planner.layouts.padded.settings import padded_settings_of
+from slotwise.planner.settings.bucketing import Bucket, ceil_div
+from slotwise.stats.shapes import Cell, ShapeHistogram
 
 # A padded query token runs through the whole model, and padded context only through attention.
 CONTEXT_WEIGHT = 0.25

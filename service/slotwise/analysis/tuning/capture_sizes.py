@@ -8,8 +8,8 @@ import numpy as np
 from slotwise.analysis.tuning.ladder import finest_ladder, rungs
 from slotwise.analysis.tuning.placement import Grid
 from slotwise.planner.config import Config
-from slotwise.planner.stages.graph import Dispatcher
-from slotwise.views.shapes import ShapeHistogram
+from slotwise.planner.layouts.flat.dispatcher import Dispatcher
+from slotwise.stats.shapes import ShapeHistogram
 
 
 class _Rules(NamedTuple):

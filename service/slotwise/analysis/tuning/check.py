@@ -11,7 +11,7 @@ from slotwise.analysis.tuning.inputs import naming, read_inputs
 from slotwise.analysis.tuning.release import for_release
 from slotwise.client import Config
 from slotwise.planner.errors import brief, field_name
-from slotwise.planner.profiles import TWO_LIST_SETTINGS
+from slotwise.planner.settings.profiles import TWO_LIST_SETTINGS
 
 # What a trace would have settled. Any other setting that is left out has its default, as it would in a worker.
 _FROM_RECORD = ("profile", "num_blocks", "max_model_len")

@@ -11,12 +11,12 @@ from slotwise.analysis.tuning.playback import play, with_prompts_regrouped
 from slotwise.analysis.tuning.score import score
 from slotwise.analysis.tuning.verdict import MIN_PASSES, line_terms, notes_on, verdict_on
 from slotwise.analysis.tuning.worst import worst_padding
-from slotwise.planner.buckets.coverage import find_gaps
-from slotwise.planner.buckets.warmed import usable_decode_buckets, usable_prompt_buckets
 from slotwise.planner.config import Config
 from slotwise.planner.errors import ConfigError, FileError
+from slotwise.planner.layouts.padded.buckets.coverage import find_gaps
+from slotwise.planner.layouts.padded.buckets.warmed import usable_decode_buckets, usable_prompt_buckets
+from slotwise.stats.shapes import ShapeHistogram, shape_settings
 from slotwise.views.activity import Activity
-from slotwise.views.shapes import ShapeHistogram, shape_settings
 from slotwise.views.tuning import label
 
 # Each list of shapes, by its name in a config, and the kinds of pass that run in it. See also graph_lists.py.

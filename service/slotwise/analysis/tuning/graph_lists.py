@@ -11,11 +11,11 @@ import numpy as np
 
 from slotwise.analysis.tuning.capture_sizes import cheapest_chain, largest_graph
 from slotwise.analysis.tuning.ladder import finest_ladder, rungs
-from slotwise.planner.buckets.settings import ceil_div
-from slotwise.planner.capture_sizes import capped
 from slotwise.planner.config import Config
-from slotwise.planner.stages.graph import Dispatcher
-from slotwise.views.shapes import ShapeHistogram
+from slotwise.planner.layouts.flat.capture_sizes import capped
+from slotwise.planner.layouts.flat.dispatcher import Dispatcher
+from slotwise.planner.settings.bucketing import ceil_div
+from slotwise.stats.shapes import ShapeHistogram
 
 PREFILL, DECODE = "prefill_cudagraph_capture_token_sizes", "decode_cudagraph_capture_request_sizes"
 

@@ -18,7 +18,7 @@ from slotwise.analysis.tuning.release import for_release
 from slotwise.analysis.workloads import RecordedWorkload, SimulatedWorkload, Workload, read_load
 from slotwise.planner.config import Config
 from slotwise.planner.errors import FileError, brief
-from slotwise.views.shapes import IDENTITY, ShapeHistogram, read_shapes_document
+from slotwise.stats.shapes import IDENTITY, ShapeHistogram, read_shapes_document
 
 logger = logging.getLogger(__name__)
 

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable
 from itertools import pairwise
 from typing import TypeVar
 
-from slotwise.planner.buckets.lookup import fallback_value
-from slotwise.planner.buckets.settings import Bucket, ceil_div
-from slotwise.planner.buckets.warmed import usable_prompt_buckets
 from slotwise.planner.config import Config
+from slotwise.planner.layouts.padded.buckets.lookup import fallback_value
+from slotwise.planner.layouts.padded.buckets.warmed import usable_prompt_buckets
+from slotwise.planner.settings.bucketing import Bucket, ceil_div
 
 Rung = TypeVar("Rung")
 

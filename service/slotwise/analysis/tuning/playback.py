@@ -9,13 +9,11 @@ from slotwise.analysis.progress import showing_progress
 from slotwise.analysis.recording import at_line
 from slotwise.analysis.tuning.inputs import Inputs, Part, naming
 from slotwise.planner.config import Config
+from slotwise.planner.core import Pipeline
+from slotwise.planner.counts import StepStats
 from slotwise.planner.errors import FileError, first_problem
-from slotwise.planner.outline import Outline
-from slotwise.planner.pipeline import Pipeline
-from slotwise.planner.ran import Reality
-from slotwise.planner.roster import Roster
+from slotwise.stats.shapes import ShapeHistogram
 from slotwise.views.activity import Activity
-from slotwise.views.shapes import ShapeHistogram
 
 _MAX_CELLS = 2**17  # Enough that an hour's needs stay exact.
 _FEWEST_TO_SCORE = 50
@@ -48,12 +46,12 @@ def play(inputs: Inputs, overrides: dict[str, Any], activity: Activity | None = 
             for part in parts:
                 start = position.done
                 with naming(part.name):
-                    for done, outline in _outlines(part, overrides):
+                    for done, stats in _stats_of(part, overrides):
                         position.done = start + done
                         # A recording counts the step in hand as done. A trace counts only requests that have ended.
-                        halves[position.done - (part.unit == "steps") >= middle].add(outline)
+                        halves[position.done - (part.unit == "steps") >= middle].add(stats)
                         if activity:
-                            activity.add(outline)
+                            activity.add(stats)
                         on_step()
                 position.done = start + part.total
     if inputs.histograms and halves.unseen.steps < _FEWEST_TO_SCORE:  # They would decide the verdict on all the rest.
@@ -71,20 +69,19 @@ def with_prompts_regrouped(inputs: Inputs, unseen: ShapeHistogram, tuned: Config
     return regrouped
 
 
-def _outlines(part: Part, overrides: dict[str, Any]) -> Iterator[tuple[int, Outline]]:
+def _stats_of(part: Part, overrides: dict[str, Any]) -> Iterator[tuple[int, StepStats]]:
     """Each with how much of the part is done. An observed engine's own account wins over the planner's."""
     if not (workload := part.open(overrides)):
         return
-    pipeline, roster, reality = Pipeline(workload.config), Roster(workload.config), Reality(workload.config)
+    pipeline = Pipeline(workload.config)
+    layout = pipeline.layout
     for line, fields, step in workload.steps():
         with at_line(line):
-            delta = roster.resolve(step)
-            outline = pipeline.outline(delta)
-        roster.commit(delta)
+            stats = pipeline.plan(pipeline.resolve(step)).stats()
         if fields.get("ran") and part.is_as_recorded and not overrides:
             try:
-                outline, _ = reality.correct(outline, reality.runs.validate_python(fields["ran"]))
+                stats, _ = layout.as_executed(stats, layout.executed_passes.validate_python(fields["ran"]))
             except ValidationError as error:
                 problem, field = first_problem(error)
                 raise FileError(f"ran{f'.{field}' if field else ''}: {problem}", line) from None
-        yield workload.done, outline
+        yield workload.done, stats

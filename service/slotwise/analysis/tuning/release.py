@@ -7,7 +7,7 @@ from typing import Any
 from slotwise.analysis.split_sizes import as_two_lists
 from slotwise.planner.config import Config
 from slotwise.planner.errors import ConfigError, brief
-from slotwise.planner.profiles import TWO_LIST_SETTINGS
+from slotwise.planner.settings.profiles import TWO_LIST_SETTINGS
 
 _FIRST_WITH_TWO_LISTS = 0, 34
 

@@ -4,15 +4,15 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from slotwise.planner.buckets.lookup import decode_shape, prompt_shape
-from slotwise.planner.buckets.settings import Bucket
 from slotwise.planner.config import Config
-from slotwise.planner.padded_settings import padded_settings_of
-from slotwise.planner.stages.bypass import why_bypass
-from slotwise.planner.stages.cut.costs import is_over_budget
-from slotwise.planner.stages.graph import Dispatcher
-from slotwise.planner.tally import waste
-from slotwise.views.shapes import KINDS, ShapeHistogram
+from slotwise.planner.layouts.flat.dispatcher import Dispatcher
+from slotwise.planner.layouts.padded.buckets.lookup import decode_shape, prompt_shape
+from slotwise.planner.layouts.padded.bypass import why_bypass
+from slotwise.planner.layouts.padded.cut.costs import is_over_budget
+from slotwise.planner.layouts.padded.settings import padded_settings_of
+from slotwise.planner.settings.bucketing import Bucket
+from slotwise.stats.shapes import KINDS, ShapeHistogram
+from slotwise.stats.tally import waste
 
 
 def score(config: Config, load: ShapeHistogram, no_graph_cost: int) -> dict[str, Any]:
@@ -50,7 +50,7 @@ def _score_padded(config: Config, load: ShapeHistogram, no_graph_cost: int) -> d
         totals = prompt if kind == "prefill" else decode
         for cell in load.cells(kind):
             shape, is_warmed = look_up(kind, cell[:3])
-            (rows, query, blocks), is_bypassed = shape, why_bypass(config, shape, totals is decode) is not None
+            (rows, query, blocks), is_bypassed = shape, bool(why_bypass(settings, shape, totals is decode))
             totals["passes"] += cell.passes
             totals["tokens"] += cell.real_tokens
             totals["padding"] += cell.passes * rows * query - cell.real_tokens

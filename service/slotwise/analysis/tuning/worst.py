@@ -6,9 +6,9 @@ from typing import Any
 
 from slotwise.analysis.tuning.ladder import Reach
 from slotwise.analysis.tuning.score import lookup_of
-from slotwise.planner.buckets.settings import Bucket, ceil_div
 from slotwise.planner.config import Config
-from slotwise.planner.stages.graph import Dispatcher
+from slotwise.planner.layouts.flat.dispatcher import Dispatcher
+from slotwise.planner.settings.bucketing import Bucket, ceil_div
 
 # What is padded, by what factor, the need and its shape.
 _Case = tuple[str, float, Bucket | int, Bucket | int]

@@ -2,21 +2,30 @@
 
 from typing import Any
 
-from slotwise.planner.arrays import ABSENT, Bools, Int32s, UInt8s
-from slotwise.planner.delta import NEW, RESUMED, RUNNING, Columns
+from slotwise.planner.arrays import ABSENT, Bools, Int32Grid, Int32s, UInt8s
 from slotwise.planner.kernel import kernel
-from slotwise.planner.settings import Scratch, Settings
+from slotwise.planner.requests.delta import NEW, RESUMED, RUNNING, Delta, count_ids
+from slotwise.planner.requests.state import NUM_STEPS, StateArrays
 from slotwise.planner.stages import faults
 from slotwise.planner.stages.faults import NOTHING, SOUND, Finding
+from slotwise.planner.stages.workspace import Scratch, StepSettings
 from slotwise.planner.stages.writes import check_writes
-from slotwise.planner.state import StateArrays
 
 _FREE, _TRACKED, _LISTED = range(3)
 
 
 @kernel
-def check(step: Columns, settings: Settings, state: StateArrays, scratch: Scratch) -> Finding:
+def check(step: Delta, settings: StepSettings, state: StateArrays, scratch: Scratch) -> Finding:
     """Each check relies on those before it."""
+    if max(step.num_reqs, step.num_finished) > len(state.tracked):
+        return faults.TOO_MANY_LISTED, -1, 0, 0, 0
+    num_new = 0
+    for admission in step.admission:
+        num_new += admission == NEW
+    if count_ids(step.new_ids) != num_new:
+        return faults.GARBLED_IDS, -1, 0, num_new, 0
+    if step.number != state.counters[NUM_STEPS]:
+        return faults.OUT_OF_TURN, -1, 0, 0, 0
     if len(step.rows) > settings.max_num_seqs:
         return faults.TOO_MANY_REQUESTS, settings.max_num_seqs, 0, len(step.rows), settings.max_num_seqs
     finding = _check_rows(step.finished_rows, step.rows, step.admission, state.tracked, scratch.status)
@@ -50,7 +59,7 @@ def _check_rows(finished_rows: Int32s, rows: Int32s, admission: Int32s, tracked:
 
 
 @kernel
-def _check_counts(step: Columns, settings: Settings, last_num_draft_tokens: Int32s) -> Finding:
+def _check_counts(step: Delta, settings: StepSettings, last_num_draft_tokens: Int32s) -> Finding:
     num_tokens = 0
     for index, row in enumerate(step.rows):
         computed, scheduled = step.num_computed_tokens[index], step.num_scheduled_tokens[index]
@@ -94,7 +103,7 @@ def _check_counts(step: Columns, settings: Settings, last_num_draft_tokens: Int3
 
 
 @kernel
-def _check_new_blocks(step: Columns, settings: Settings, num_blocks: Int32s, sources: Int32s) -> Finding:
+def _check_new_blocks(step: Delta, settings: StepSettings, num_blocks: Int32Grid, sources: Int32Grid) -> Finding:
     """Also notes in `sources` where each request's new blocks start."""
     start = 0
     count: Any

@@ -2,18 +2,18 @@
 
 from slotwise.planner.arrays import UInt8s
 from slotwise.planner.counts import DECODE, EXTEND, PREFILL
-from slotwise.planner.delta import Columns
 from slotwise.planner.kernel import kernel
-from slotwise.planner.settings import Settings
+from slotwise.planner.requests.delta import Delta
+from slotwise.planner.requests.state import context_len
+from slotwise.planner.stages.workspace import StepSettings
 
 
 @kernel
-def classify(step: Columns, settings: Settings, phases: UInt8s) -> tuple[int, int, bool]:
-    """Fill `phases`, in the order listed. Returns the tokens, the drafts among them, and whether it is uniform.
+def classify(step: Delta, settings: StepSettings, phases: UInt8s) -> bool:
+    """Fill `phases`, in the order listed. Returns whether the step is a uniform decode.
 
     Under async drafts the computed and output counts are too high by the same amount, so neither is corrected.
     """
-    num_tokens = num_drafts = 0
     uniform = True
     for index in range(len(step.rows)):
         computed, scheduled = step.num_computed_tokens[index], step.num_scheduled_tokens[index]
@@ -28,20 +28,11 @@ def classify(step: Columns, settings: Settings, phases: UInt8s) -> tuple[int, in
         else:
             phases[index] = DECODE
         uniform &= scheduled == 1 + settings.num_spec_tokens
-        num_tokens += scheduled
-        num_drafts += drafts
-    return num_tokens, num_drafts, uniform
+    return uniform
 
 
 @kernel
-def context_len(step: Columns, index: int) -> int:
-    """Tokens in the cache, after the async-draft correction."""
-    context: int = step.num_computed_tokens[index] - max(step.num_rejected_tokens[index], 0)
-    return context
-
-
-@kernel
-def runs_as_decode(step: Columns, index: int) -> bool:
+def runs_as_decode(step: Delta, index: int) -> bool:
     """Past its prompt, with one token besides its drafts. Unlike the phase, this takes in a replay's single token."""
     is_decode: bool = (
         context_len(step, index) >= step.num_prompt_tokens[index]

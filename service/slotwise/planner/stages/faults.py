@@ -1,12 +1,18 @@
-"""What the check stage can find, and how it is put to the worker."""
+"""What the stages can find wrong with a step, and how it is put to the worker."""
 
-from slotwise.planner.delta import RUNNING, Delta
-from slotwise.planner.errors import StepError, brief
+from slotwise.planner.errors import InputError, OutOfTurnError, StepError, WireError, brief
+from slotwise.planner.requests.delta import RUNNING, Delta
+from slotwise.planner.shape import GRAPH_MODES
 
 # A kernel reports (fault, index of the request, KV group, value, bound).
 Finding = tuple[int, int, int, int, int]
 (
     SOUND,
+    SHORT_STEP,
+    GARBLED_STEP,
+    GARBLED_IDS,
+    TOO_MANY_LISTED,
+    OUT_OF_TURN,
     BAD_FINISHED_ROW,
     BAD_ROW,
     UNKNOWN,
@@ -34,9 +40,23 @@ Finding = tuple[int, int, int, int, int]
     TOO_MANY_PADDED_TOKENS,
     TOO_MANY_LISTED_BLOCKS,
     DECODE_AFTER_PREFILL,
-) = range(28)
+    PLAN_TOO_LARGE,
+    AGREED_UNSUPPORTED,
+    AGREED_OUTSIDE,
+    AGREED_UNALIGNED,
+    AGREED_STATE_HAS_NO_GRAPH,
+    AGREED_NOT_UNIFORM,
+    AGREED_NOT_CAPTURED,
+) = range(40)
 NOTHING = SOUND, 0, 0, 0, 0
 
+NO_DATA_PARALLEL = "ranks can agree on a shape only in the flat layout"
+_WIRE_PROBLEMS = {
+    SHORT_STEP: "is short: its header implies more than its {value} bytes",
+    GARBLED_STEP: "is garbled: its tag, its header or its length of {value} bytes is wrong",
+    GARBLED_IDS: "is garbled: it does not hold {value} request ids in UTF-8",
+    TOO_MANY_LISTED: "lists more requests than max_tracked_requests",
+}
 # Field and problem. "blocks" stands for whichever of block_ids and new_block_ids the request sent.
 _MESSAGES = {
     BAD_FINISHED_ROW: ("finished", "fixed row {value} holds no request"),
@@ -88,13 +108,27 @@ _MESSAGES = {
     ),
     TOO_MANY_PADDED_TOKENS: ("num_scheduled_tokens", "pads the step to {value} tokens, above the limit of {bound}"),
     TOO_MANY_LISTED_BLOCKS: ("block_ids", "pads the step's lists to {value} blocks, above the limit of {bound}"),
+    PLAN_TOO_LARGE: ("requests", "would make a plan of more than {bound} bytes"),
+    AGREED_UNSUPPORTED: ("agreed", NO_DATA_PARALLEL),
+    AGREED_OUTSIDE: (
+        "agreed.num_tokens",
+        "{value} is outside {group} (this rank's tokens) to {bound} (the longest batch)",
+    ),
+    AGREED_UNALIGNED: ("agreed.num_tokens", "{value} is no multiple of sequence_parallel_size"),
+    AGREED_STATE_HAS_NO_GRAPH: ("agreed.graph_mode", "this step's attention state has no graph"),
+    AGREED_NOT_UNIFORM: ("agreed.graph_mode", "FULL graphs take only uniform decodes, and this step is none"),
+    AGREED_NOT_CAPTURED: ("agreed.num_tokens", "no {mode} graph of {value} tokens is captured"),
 }
 
 
-def step_error(delta: Delta, fault: int, index: int, group: int, value: int, bound: int) -> StepError:
+def refusal(delta: Delta, fault: int, index: int, group: int, value: int, bound: int) -> InputError:
+    if fault == OUT_OF_TURN:
+        return OutOfTurnError("is not the next one", "step")
+    if fault in _WIRE_PROBLEMS:
+        return WireError(_WIRE_PROBLEMS[fault].format(value=value), "step")
     field, problem = _MESSAGES[fault]
     if field == "blocks":
-        field = "new_block_ids" if index < 0 or delta.columns.admission[index] == RUNNING else "block_ids"
+        field = "new_block_ids" if index < 0 or delta.admission[index] == RUNNING else "block_ids"
     other = brief(delta.req_ids[bound]) if "{other}" in problem else None
-    problem = problem.format(group=group, value=value, bound=bound, other=other)
+    problem = problem.format(group=group, value=value, bound=bound, other=other, mode=GRAPH_MODES[delta.agreed_mode])
     return StepError(problem, field, delta.req_ids[index] if index >= 0 else None)

@@ -1,26 +1,20 @@
 """Order the rows. An order maps each batch row to an index in the step's list of requests."""
 
-from slotwise.planner.arrays import Int32s
-from slotwise.planner.delta import NEW, RUNNING, Columns
+from slotwise.planner.arrays import Int32Grid, Int32s
 from slotwise.planner.kernel import kernel
-from slotwise.planner.settings import Scratch, Settings
+from slotwise.planner.requests.delta import NEW, RUNNING, Delta
+from slotwise.planner.requests.state import NUM_ROWS, StateArrays
 from slotwise.planner.stages.classify import runs_as_decode
+from slotwise.planner.stages.workspace import Scratch, StepSettings
 
 _HOLE = -1
 
 
 @kernel
-def order_rows(
-    step: Columns,
-    settings: Settings,
-    last_row_order: Int32s,
-    scratch: Scratch,
-    order: Int32s,
-    region_sizes: Int32s,
-    swaps: Int32s,
-) -> int:
-    """Fill `order`, and the swaps that lead to it. Returns their number."""
-    _seat(last_row_order, step.rows, step.admission, scratch.listed_at, scratch.seats)
+def order_rows(step: Delta, settings: StepSettings, state: StateArrays, scratch: Scratch, order: Int32s) -> int:
+    """Fill `order`, and in `scratch` the regions' sizes and the swaps that lead to it. Returns the number of swaps."""
+    region_sizes, swaps = scratch.region_sizes, scratch.swaps
+    _seat(state.row_order[: state.counters[NUM_ROWS]], step.rows, step.admission, scratch.listed_at, scratch.seats)
     seated = scratch.seats[: len(order)]
     if settings.num_regions == 2:
         return _decodes_first(step, seated, region_sizes, order, swaps)
@@ -71,7 +65,7 @@ def _seat(last_row_order: Int32s, rows: Int32s, admission: Int32s, listed_at: In
 
 
 @kernel
-def _sort(step: Columns, decode_query_len: int, spare: Int32s, order: Int32s) -> None:
+def _sort(step: Delta, decode_query_len: int, spare: Int32s, order: Int32s) -> None:
     """vLLM's V2 runner. A merge sort, which is stable, and quick on the long sorted run that the decodes make."""
     for index in range(len(order)):
         order[index] = index
@@ -96,7 +90,7 @@ def _sort(step: Columns, decode_query_len: int, spare: Int32s, order: Int32s) ->
 
 
 @kernel
-def _key(step: Columns, decode_query_len: int, index: int) -> int:
+def _key(step: Delta, decode_query_len: int, index: int) -> int:
     """Rows with drafts first, then full decodes, then by length."""
     scheduled: int = step.num_scheduled_tokens[index]
     has_no_drafts: bool = step.num_draft_tokens[index] == 0
@@ -104,7 +98,7 @@ def _key(step: Columns, decode_query_len: int, index: int) -> int:
 
 
 @kernel
-def _decodes_first(step: Columns, seated: Int32s, sizes: Int32s, order: Int32s, swaps: Int32s) -> int:
+def _decodes_first(step: Delta, seated: Int32s, sizes: Int32s, order: Int32s, swaps: Int32Grid) -> int:
     """Swap the first prefill with the last decode, until they have passed each other."""
     for row, index in enumerate(seated):
         order[row] = index
@@ -123,7 +117,7 @@ def _decodes_first(step: Columns, seated: Int32s, sizes: Int32s, order: Int32s, 
 
 
 @kernel
-def is_in_first_region(step: Columns, settings: Settings, index: int) -> bool:
+def is_in_first_region(step: Delta, settings: StepSettings, index: int) -> bool:
     """Whether the order counts a request as a decode. One without regions is taken to mean what four_region does."""
     if settings.num_regions == 2:
         return runs_as_decode(step, index)
@@ -143,7 +137,7 @@ def _region(prompt: int, computed: int, scheduled: int, threshold: int, num_regi
 
 
 @kernel
-def _into_regions(step: Columns, threshold: int, seated: Int32s, regions: Int32s, sizes: Int32s, order: Int32s) -> None:
+def _into_regions(step: Delta, threshold: int, seated: Int32s, regions: Int32s, sizes: Int32s, order: Int32s) -> None:
     """Rows inside their region stay. The others fill their region's vacated seats, in their old order."""
     prompt, computed, scheduled = step.num_prompt_tokens, step.num_computed_tokens, step.num_scheduled_tokens
     for seat, index in enumerate(seated):
@@ -166,7 +160,7 @@ def _into_regions(step: Columns, threshold: int, seated: Int32s, regions: Int32s
 
 
 @kernel
-def _swaps(seated: Int32s, order: Int32s, seat_of: Int32s, home_of: Int32s, swaps: Int32s) -> int:
+def _swaps(seated: Int32s, order: Int32s, seat_of: Int32s, home_of: Int32s, swaps: Int32Grid) -> int:
     """Follow each cycle of the permutation, sending one request home per swap."""
     for seat, index in enumerate(seated):
         if index != order[seat]:

@@ -1,19 +1,18 @@
 """Which slots a step writes, and for whom. A run is the slots that one request writes in one block."""
 
-from slotwise.planner.arrays import Int32s, Int64s
-from slotwise.planner.delta import RUNNING, Columns
+from slotwise.planner.arrays import Int32s, Int64Grid
 from slotwise.planner.kernel import kernel
-from slotwise.planner.settings import Scratch, Settings
+from slotwise.planner.requests.delta import RUNNING, Delta
+from slotwise.planner.requests.state import StateArrays, context_len
 from slotwise.planner.stages import faults
-from slotwise.planner.stages.classify import context_len
 from slotwise.planner.stages.faults import NOTHING, Finding
-from slotwise.planner.state import StateArrays
+from slotwise.planner.stages.workspace import Scratch, StepSettings
 
 BLOCK, FIRST_SLOT, END_SLOT, WRITER = range(4)
 
 
 @kernel
-def check_writes(step: Columns, settings: Settings, state: StateArrays, scratch: Scratch, group: int) -> Finding:
+def check_writes(step: Delta, settings: StepSettings, state: StateArrays, scratch: Scratch, group: int) -> Finding:
     """Every token needs a slot of its own, in the table as it will be after this step."""
     block_size, null_block, runs = settings.block_sizes[group], settings.null_block, scratch.runs
     num_blocks = state.num_blocks[group]
@@ -44,7 +43,7 @@ def check_writes(step: Columns, settings: Settings, state: StateArrays, scratch:
 
 
 @kernel
-def _check_overlaps(runs: Int64s, group: int, buckets: Int32s) -> Finding:
+def _check_overlaps(runs: Int64Grid, group: int, buckets: Int32s) -> Finding:
     """Runs go into a hash table by block, so the cost follows the step's size, not the cache's or the contexts'."""
     bits = table_bits(len(runs))
     for bucket in range(1 << bits):
@@ -77,7 +76,7 @@ def first_bucket(block: int, bits: int) -> int:
 
 
 @kernel
-def block_at(step: Columns, state: StateArrays, scratch: Scratch, group: int, index: int, column: int) -> int:
+def block_at(step: Delta, state: StateArrays, scratch: Scratch, group: int, index: int, column: int) -> int:
     """An entry of a request's table, as it will be after this step."""
     row = step.rows[index]
     kept = state.num_blocks[group, row] if step.admission[index] == RUNNING else 0

@@ -10,8 +10,8 @@ from slotwise.planner.verifier.split import Split
 
 if TYPE_CHECKING:
     from slotwise.planner.config import Config
+    from slotwise.planner.layouts.ascend.batch import AscendBatch
     from slotwise.planner.plan import Plan
-    from slotwise.planner.sharded_batch import AscendBatch
 
 
 def verify_ascend(config: Config, split: Split, batch: Any, plan: Plan) -> None:

@@ -13,10 +13,10 @@ from slotwise.planner.verifier.row import PHASES, Row
 from slotwise.planner.verifier.split import Split
 
 if TYPE_CHECKING:
-    from slotwise.planner.batch import FlatBatch
     from slotwise.planner.config import Config
-    from slotwise.planner.kv_group import KVGroup
+    from slotwise.planner.layouts.flat.batch import FlatBatch
     from slotwise.planner.plan import Plan
+    from slotwise.planner.settings.kv_group import KVGroup
 
 
 def verify_flat(config: Config, rows: list[Row], batches: list[FlatBatch], plan: Plan) -> None:
@@ -60,7 +60,7 @@ def _verify_rows(config: Config, split: Split, batch: FlatBatch) -> None:
     if config.uses_acl or config.dcp_size > 1:
         require(hasattr(batch, "local_seq_lens"), "local_seq_lens: is missing")
         local = [stored_on(config, config.pcp_rank * config.dcp_size + config.dcp_rank, each) for each in seq_lens]
-        equal_array("local_seq_lens", vars(batch)["local_seq_lens"], "int32", local, rows)
+        equal_array("local_seq_lens", getattr(batch, "local_seq_lens", None), "int32", local, rows)
 
 
 def _verify_tokens(config: Config, split: Split, batch: FlatBatch) -> None:

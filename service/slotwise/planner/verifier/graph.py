@@ -9,8 +9,8 @@ from slotwise.planner.verifier.compare import require
 from slotwise.planner.verifier.row import Row
 
 if TYPE_CHECKING:
-    from slotwise.planner.batch import FlatBatch
     from slotwise.planner.config import Config
+    from slotwise.planner.layouts.flat.batch import FlatBatch
 
 
 def verify_shape(config: Config, rows: list[Row], batch: FlatBatch) -> None:

@@ -11,8 +11,8 @@ from slotwise.planner.verifier.requests import verify_requests, written_slots
 from slotwise.planner.verifier.row import PHASES, Row
 
 if TYPE_CHECKING:
-    from slotwise.planner.batch import PaddedBatch
     from slotwise.planner.config import Config
+    from slotwise.planner.layouts.padded.batch import PaddedBatch
     from slotwise.planner.plan import Plan
 
 

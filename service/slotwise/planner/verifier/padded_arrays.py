@@ -10,8 +10,8 @@ from slotwise.planner.verifier.compare import require
 from slotwise.planner.verifier.row import Row
 
 if TYPE_CHECKING:
-    from slotwise.planner.batch import PaddedBatch
     from slotwise.planner.config import Config
+    from slotwise.planner.layouts.padded.batch import PaddedBatch
 
 
 def context_blocks(config: Config, row: Row) -> Sequence[int]:

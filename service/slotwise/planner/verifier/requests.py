@@ -9,8 +9,8 @@ from slotwise.planner.verifier.compare import equal, equal_array, require
 from slotwise.planner.verifier.row import PHASES, Row
 
 if TYPE_CHECKING:
-    from slotwise.planner.batch import Batch
     from slotwise.planner.config import Config
+    from slotwise.planner.plan import Batch
 
 
 def verify_requests(config: Config, rows: list[Row], batch: Batch) -> None:

@@ -11,14 +11,14 @@ class Shapes:
         # Each method's owner and name, and a reader that gets the method's result and then its arguments.
         self.watched: list[tuple[Any, str, Callable[..., None]]] = []
         self.scheduler_output: Any = None  # Set while a step runs, so that dummy passes between steps are passed over.
-        self.ran: list[Any] = []  # The step's passes, with the fields of planner/ran.py.
+        self.executed: list[Any] = []  # The step's passes, as in the `executed.py` of their layout.
 
     def start(self, scheduler_output: Any) -> None:
         self.scheduler_output = scheduler_output
 
     def finish(self) -> list[Any]:
-        ran, self.ran, self.scheduler_output = self.ran, [], None
-        return ran
+        executed, self.executed, self.scheduler_output = self.executed, [], None
+        return executed
 
     def _watch(self, owner: Any, name: str, read: Callable[..., None]) -> None:
         self.watched.append((owner, name, read))
@@ -43,7 +43,7 @@ class FlatShapes(Shapes):
         self._note(shape.cg_mode, shape.num_tokens)
 
     def _note(self, mode: Any, num_tokens: int) -> None:
-        self.ran.append((mode.name, int(num_tokens), self._is_data_parallel))
+        self.executed.append((mode.name, int(num_tokens), self._is_data_parallel))
         self.scheduler_output = None
 
 
@@ -100,4 +100,4 @@ class GaudiShapes(Shapes):
         if metadata.is_prompt:
             entries = entries // rows * self._kernel_block_size // self._block_size
         if loads := self._prefills if metadata.is_prompt else self._decodes:
-            self.ran.append([*loads.pop(0), (rows, query, entries)])
+            self.executed.append([*loads.pop(0), (rows, query, entries)])

@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 
-from slotwise.planner.arrays import INT32
 from slotwise.vllm.adapter.outputs import by_request, listed_columns
 from slotwise.vllm.adapter.releases import explain
 from slotwise.vllm.adapter.results import rejected_drafts, watch_results, when_fetched
@@ -118,7 +117,7 @@ class AsyncDrafts:
 
 
 def _lowered(report: Report, excess: list[int]) -> Report:
-    int32s = np.frombuffer(report.int32s, INT32).copy()
+    int32s = np.frombuffer(report.int32s, np.int32).copy()
     outputs_and_computed = int32s[: 2 * len(excess)].reshape(2, -1)
-    outputs_and_computed -= np.array(excess, INT32)
+    outputs_and_computed -= np.array(excess, np.int32)
     return report._replace(int32s=int32s.tobytes())

@@ -19,9 +19,9 @@ class Probe:
             self._watch(owner, name, read)
 
     def finish(self) -> list[Any]:
-        """The step's passes, with the fields of planner/ran.py."""
-        ran = self._shapes.finish()
-        return [] if self._is_broken else ran
+        """The step's passes, as in the `executed.py` of their layout."""
+        executed = self._shapes.finish()
+        return [] if self._is_broken else executed
 
     def _watch(self, owner: Any, name: str, read: Callable[..., None]) -> None:
         if (method := getattr(owner, name, None)) is None:

@@ -1,0 +1,129 @@
+"""One worker's planner. It holds the memory that `stages/pipeline.py` works in, and turns that stage's bytes into objects."""
+
+from typing import NamedTuple
+
+from slotwise.planner.compiler import compiled, compiled_address
+from slotwise.planner.errors import WireError
+from slotwise.planner.kernel import Pinned, address_of, call_at, kernel, view
+from slotwise.planner.layouts import layout_of
+from slotwise.planner.layouts.interface import Layout
+from slotwise.planner.plan import Plan
+from slotwise.planner.requests.block_table import update_table
+from slotwise.planner.requests.delta import Delta
+from slotwise.planner.requests.fixed_rows import FixedRows
+from slotwise.planner.requests.snapshot import forget_requests
+from slotwise.planner.requests.state import RequestState
+from slotwise.planner.settings.fields import Settings
+from slotwise.planner.shape import Shape
+from slotwise.planner.stages.faults import SOUND, refusal
+from slotwise.planner.stages.pipeline import complete_step, follow_plan
+from slotwise.planner.stages.workspace import workspace_for
+from slotwise.planner.step import Step
+
+
+class Entry(NamedTuple):
+    """The addresses with which compiled code plans a step."""
+
+    function: int  # The layout's entry point.
+    workspace: int
+    rules: int
+    plan: int  # Where the plan's bytes are left.
+
+
+class Pipeline:
+    """Plans one worker's steps in turn. Making one compiles its kernels, or loads them. Not thread-safe."""
+
+    def __init__(self, config: Settings) -> None:
+        self.config, self.layout, self.state = config, layout_of(config), RequestState(config)
+        layout = self.layout
+        self.fixed_rows = FixedRows(self.state, layout.step_format)
+        work = workspace_for(
+            self.state, layout.step_format, layout.plan_format, layout.batch_format, layout.max_plan_bytes
+        )
+        self._work, self._rules = Pinned(work), Pinned(layout.rules())
+        function = compiled_address(type(layout).entry)
+        self.entry = Pinned(Entry(function, self._work.address, self._rules.address, work.out.data.ctypes.data))
+        # Memoryviews are quicker to index than arrays.
+        self._out, self._starts, self._num_batches = work.out.data.data, work.out.starts.data, work.out.num_batches.data
+        self._run, self._complete, self._follow = (
+            compiled(_run, releases_gil=True),
+            compiled(complete_step),
+            compiled(follow_plan),
+        )
+        compiled(update_table)
+
+    def resolve(self, step: Step, is_trial: bool = False) -> Delta:
+        """Give the step's requests their fixed rows. Changes nothing. A trial leaves out what ranks agreed on."""
+        delta = self.fixed_rows.resolve(step, None if is_trial else step.agreed)
+        self._complete(self._work.address, delta._data)
+        return delta
+
+    def plan(self, delta: Delta) -> Plan:
+        """Plan the step that was resolved last."""
+        outcome = self._run(self.entry.address, delta._data, False)
+        if outcome <= 0:
+            raise self._refusal(delta, outcome)
+        self.fixed_rows.commit(delta)
+        return self._plan_of(delta, bytearray(self._out[:outcome]))
+
+    def follow(self, delta: Delta, data: bytearray) -> Plan:
+        """Take in the step that was resolved last, by the plan that a sidecar made for it."""
+        if not self._follow(self._work.address, delta._data, data):
+            raise WireError(f"is short or garbled, or does not answer step {delta.number}", "plan")
+        self.fixed_rows.commit(delta)
+        return self._plan_of(delta, data)
+
+    def propose(self, delta: Delta) -> Shape:
+        """How a trial step would run without other ranks. Changes nothing."""
+        outcome = self._run(self.entry.address, delta._data, True)
+        if outcome == 0 or self._work.record.out.finding[0] != SOUND:
+            raise self._refusal(delta, outcome)
+        return self.layout.proposal(self._rules.record)
+
+    def forget_requests(self) -> None:
+        forget_requests(self.state)
+        self.fixed_rows = FixedRows(self.state, self.layout.step_format)
+
+    def run(self, step: bytearray) -> int:
+        """For a sidecar: plan a delta's bytes. The next three methods take the outcome, until the next step is run."""
+        return self._run(self.entry.address, step, False)
+
+    def require_planned(self, step: bytearray, outcome: int) -> None:
+        if outcome <= 0:
+            raise self._refusal(Delta(self.layout.step_format, step, self.state.req_ids), outcome)
+
+    def plan_bytes(self, outcome: int) -> bytes:
+        return self._out[:outcome].tobytes()
+
+    def result(self, step: bytearray, outcome: int) -> Plan:
+        """Call this once for each step that was planned, since it takes in the step's new ids."""
+        return self._plan_of(Delta(self.layout.step_format, step, self.state.req_ids), bytearray(self._out[:outcome]))
+
+    def _refusal(self, delta: Delta, outcome: int) -> Exception:
+        if outcome == 0:
+            return RuntimeError("a kernel has raised an exception")
+        return refusal(delta, *self._work.record.out.finding.tolist())
+
+    def _plan_of(self, delta: Delta, data: bytearray) -> Plan:
+        state = self.state
+        if delta.new_req_ids:
+            state.req_ids = state.req_ids | delta.new_req_ids
+        return self.layout.plan_of(delta, data, self._starts[: self._num_batches[0]], state)
+
+
+def read_plan(layout: Layout, delta: Delta, data: bytearray) -> Plan:
+    """A plan from its bytes alone, with no planner and no compiled code."""
+    starts, end = [], layout.plan_format.locate(data)[1]
+    while end < len(data):
+        starts.append(end)
+        end = layout.batch_format.locate(data, end)[1]
+    return layout.plan_of(delta, data, starts, None)
+
+
+@kernel
+def run_entry(entry: Entry, address: int, length: int, is_trial: bool) -> int:
+    return call_at(entry.function, (entry.workspace, entry.rules, address, length, is_trial))
+
+
+def _run(entry_address: int, data: bytearray, is_trial: bool) -> int:
+    return run_entry(view(Entry, entry_address), address_of(data), len(data), is_trial)

@@ -1,0 +1,1 @@
+"""One batch with its tokens end to end, as vLLM runs it."""

@@ -1,0 +1,96 @@
+"""All that the rest of Slotwise knows of a layout."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Any, ClassVar
+
+from pydantic import TypeAdapter
+
+from slotwise.planner.counts import PADDING_TOKENS, PHASES, StepStats
+from slotwise.planner.format import Format
+from slotwise.planner.plan import Batch, Plan
+from slotwise.planner.requests.delta import Delta
+from slotwise.planner.requests.state import RequestState
+from slotwise.planner.settings.fields import Settings
+from slotwise.planner.shape import Shape
+
+
+class Layout(ABC):
+    """How one config's steps are cut into batches, and what arrays those have."""
+
+    name: ClassVar[str]  # The value of a config's `layout`.
+    settings: ClassVar[tuple[str, ...]]  # Those that mean nothing under another name.
+    causes: ClassVar[tuple[str, ...]]  # Of padding tokens.
+    pads_blocks: ClassVar[bool] = False  # Whether batches have lists of blocks, whose padding is counted.
+    num_scratch_blocks: ClassVar[int] = 0  # What the cache needs beyond `num_blocks`.
+    # The compiled entry point. It passes its own `cut` and `fill` to `plan_step`.
+    entry: ClassVar[Callable[[int, int, int, int, int], int]]
+    # Checks the JSON form of the passes that an observed engine ran in a step. It has none if they are not known.
+    executed_passes: ClassVar[TypeAdapter[Any]]
+
+    def __init__(self, config: Settings) -> None:
+        self.config = config
+
+    @classmethod
+    def takes(cls, config: Settings) -> bool:
+        return config.layout == cls.name
+
+    @abstractmethod
+    def complete_config(self) -> None:
+        """Give the layout's settings their defaults, and refuse those that do not agree."""
+
+    @property
+    @abstractmethod
+    def warnings(self) -> tuple[str, ...]: ...
+
+    @property
+    @abstractmethod
+    def batch_type(self) -> type[Batch]: ...
+
+    @property
+    @abstractmethod
+    def largest_batch(self) -> dict[str, int]:
+        """Header fields under which each array is at least as long as in any real batch."""
+
+    @abstractmethod
+    def rules(self) -> Any:
+        """A new record of settings and scratch space, for the entry point."""
+
+    @abstractmethod
+    def proposal(self, rules: Any) -> Shape:
+        """This rank's own shape, as a trial of a step has left it in `rules`."""
+
+    @abstractmethod
+    def as_executed(self, expected: StepStats, passes: list[Any]) -> tuple[StepStats, bool]:
+        """A step's stats by an observed engine's own `executed_passes`, and whether those are the ones expected."""
+
+    @cached_property
+    def step_format(self) -> Format:
+        return Format(Delta, {"num_kv_groups": len(self.config.kv_groups)})
+
+    @cached_property
+    def plan_format(self) -> Format:
+        return Format(Plan, {"num_counts": PADDING_TOKENS + len(self.causes) + len(PHASES) * self.pads_blocks})
+
+    @cached_property
+    def batch_format(self) -> Format:
+        config = self.config
+        constants = {name: getattr(config, name) for name in ("pcp_size", "pcp_rank", "dcp_size", "num_kv_heads")}
+        constants |= {"num_kv_groups": len(config.kv_groups), "block_size": config.kv_groups[0].block_size}
+        return Format(self.batch_type, constants, config.slot_dtype)
+
+    @property
+    def max_batch_bytes(self) -> int:
+        """Of all of a step's batches together."""
+        return self.batch_format.size(**self.largest_batch)
+
+    @property
+    def max_plan_bytes(self) -> int:
+        seqs = self.config.max_num_seqs
+        return self.plan_format.size(num_reqs=seqs, num_swaps=seqs, num_regions=4) + self.max_batch_bytes
+
+    def plan_of(self, delta: Delta, data: bytearray, starts: Iterable[int], state: RequestState | None) -> Plan:
+        format: Any = self.batch_format
+        batches = [format.kind(format, data, start, delta, state) for start in starts]
+        return Plan(self.plan_format, data, batches, delta, self.causes)

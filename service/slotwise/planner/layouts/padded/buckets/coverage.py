@@ -1,0 +1,114 @@
+"""The loads that a config allows and that no warmed bucket covers."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from slotwise.planner.layouts.padded.buckets.lookup import prompt_shape
+from slotwise.planner.layouts.padded.settings import padded_settings_of
+from slotwise.planner.settings.bucketing import Bucket, ceil_div
+from slotwise.planner.settings.fields import Settings
+from slotwise.planner.shape import BatchPhase
+
+
+class Gap(NamedTuple):
+    """Needs that miss, as the lowest and highest value on each axis. Not every corner can occur."""
+
+    phase: BatchPhase
+    rows: tuple[int, int]
+    query: tuple[int, int]
+    blocks: tuple[int, int]
+    needs_shared_blocks: bool  # More blocks than the cache has: only prefix hits or drafts lead here.
+
+
+def find_gaps(config: Settings) -> list[Gap]:
+    if not config.prompt_buckets:
+        seqs, blocks = config.max_num_seqs, config.capacity.max_context_blocks
+        everything = Gap("prefill", (1, seqs), (1, _longest_query(config)), (0, seqs * blocks), False)
+        return [everything, *_decode_gaps(config)]
+    return [*_single_prompt_gaps(config), *_greedy_group_gaps(config), *_decode_gaps(config)]
+
+
+def bucket_warnings(config: Settings) -> tuple[str, ...]:
+    """Only for the loads of a busy worker. Almost every list has a gap at the very longest contexts."""
+    rows, query = _most_decode_rows(config), _longest_query(config)
+    missed = []
+    if config.decode_buckets and rows > config.decode_buckets[-1][0]:
+        missed.append(f"the fullest decode batch ({rows} rows)")
+    if config.prompt_buckets and query > max(bucket[1] for bucket in _for_one_row(config)):
+        missed.append(f"the longest prompt chunk ({query} tokens)")
+    return tuple(
+        f"{load} has no warmed bucket, so it will compile a graph while serving; `slotwise buckets` lists every gap"
+        for load in missed
+    )
+
+
+def _single_prompt_gaps(config: Settings) -> Iterator[Gap]:
+    size, length = config.kv_groups[0].block_size, _longest_request(config)
+    for lowest, highest, covered in _stairs(_for_one_row(config), 1, _longest_query(config)):
+        # A longer query leaves less room for context.
+        most = max(ceil_div(length - lowest, size), 0)
+        if covered < most:
+            highest = highest if covered < 0 else min(highest, length - covered * size - 1)
+            yield Gap("prefill", (1, 1), (lowest, highest), (covered + 1, most), False)
+
+
+def _greedy_group_gaps(config: Settings) -> Iterator[Gap]:
+    """Greedy also merges fresh prompts into a shape that is not warmed, if that is within its limits."""
+    if config.merged_prefill or config.prefill_grouping != "greedy":
+        return
+    settings, budget = padded_settings_of(config), config.max_num_batched_tokens
+    for rows in range(2, min(config.max_prefill_batch_size, config.max_num_seqs) + 1):
+        covered = max((query for count, query, _ in config.prompt_buckets if count >= rows), default=0)
+        padded_rows = prompt_shape(settings, rows, covered + 1, 0)[0]
+        if padded_rows > config.max_prefill_batch_size:
+            continue
+        queries = range(covered + 1, min(budget // padded_rows, _longest_request(config)) + 1)
+        lowest, highest = (
+            next((query for query in each if padded_rows * prompt_shape(settings, rows, query, 0)[1] <= budget), 0)
+            for each in (queries, reversed(queries))
+        )
+        if lowest:
+            yield Gap("prefill", (rows, rows), (lowest, highest), (0, 0), False)
+
+
+def _decode_gaps(config: Settings) -> Iterator[Gap]:
+    per_row = ceil_div(_longest_request(config), config.kv_groups[0].block_size)
+    for lowest, highest, covered in _stairs(config.decode_buckets, 0, _most_decode_rows(config)):
+        most = highest * per_row
+        if config.contiguous_pa:  # The need is the highest block id, unless the step has drafts.
+            most = max(config.num_blocks, min(most, config.num_blocks * config.decode_query_len))
+        elif covered >= 0:
+            lowest = max(lowest, covered // per_row + 1)
+        if covered < most:
+            yield Gap("decode", (lowest, highest), (1, 1), (max(covered + 1, 1), most), covered >= config.num_blocks)
+
+
+def _stairs(buckets: Sequence[Bucket], axis: int, end: int) -> Iterator[tuple[int, int, int]]:
+    """Ranges of an axis from 1 to `end`, each with the most blocks that a bucket offers there, or -1 if none does."""
+    stairs = [(end, -1)]
+    for value, blocks in sorted(((min(bucket[axis], end), bucket[2]) for bucket in buckets), reverse=True):
+        if blocks > stairs[-1][1]:
+            stairs.append((value, blocks))
+    lowest = 1
+    for highest, covered in reversed(stairs):
+        if lowest <= highest:
+            yield lowest, highest, covered
+        lowest = highest + 1
+
+
+def _for_one_row(config: Settings) -> list[Bucket]:
+    return [bucket for bucket in config.prompt_buckets if bucket[0] == 1 or not config.merged_prefill]
+
+
+def _longest_request(config: Settings) -> int:
+    return min(config.max_model_len, config.num_blocks * config.kv_groups[0].block_size)
+
+
+def _longest_query(config: Settings) -> int:
+    num_requests = config.max_num_seqs if config.merged_prefill else 1
+    cache = config.num_blocks * config.kv_groups[0].block_size
+    return min(config.max_num_batched_tokens, num_requests * config.max_model_len, cache)
+
+
+def _most_decode_rows(config: Settings) -> int:
+    return min(config.max_num_seqs, config.max_num_batched_tokens, config.num_blocks) * config.decode_query_len

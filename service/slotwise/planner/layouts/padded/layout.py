@@ -1,0 +1,132 @@
+"""The padded layout, and its compiled entry point."""
+
+from functools import cached_property
+from typing import Annotated, Any
+
+from pydantic import Field, TypeAdapter
+
+from slotwise.planner import limits
+from slotwise.planner.counts import StepStats
+from slotwise.planner.errors import ConfigError, StepError
+from slotwise.planner.format import kernel_view
+from slotwise.planner.kernel import view
+from slotwise.planner.layouts.interface import Layout
+from slotwise.planner.layouts.padded.batch import PaddedBatch
+from slotwise.planner.layouts.padded.buckets.coverage import bucket_warnings
+from slotwise.planner.layouts.padded.buckets.warmed import generate_decode_buckets, generate_prompt_buckets
+from slotwise.planner.layouts.padded.cut.passes import cut_passes
+from slotwise.planner.layouts.padded.executed import ExecutedPass, as_executed
+from slotwise.planner.layouts.padded.fill import fill_padded
+from slotwise.planner.layouts.padded.settings import PaddedRules, PaddedSettings, cut_scratch_for, padded_settings_of
+from slotwise.planner.plan import Batch
+from slotwise.planner.settings.bucketing import Bucket
+from slotwise.planner.shape import BATCH_PHASES, Shape
+from slotwise.planner.stages.faults import NO_DATA_PARALLEL
+from slotwise.planner.stages.pipeline import plan_step
+from slotwise.planner.stages.workspace import Workspace
+
+_View = kernel_view(PaddedBatch)
+# Rounding a missed need adds less than 32 * ceil(cbrt(need)), and so less than the need plus this.
+_ROUNDING = 256
+
+
+def plan_padded(workspace: int, rules: int, step: int, length: int, is_trial: int) -> int:
+    work = view(Workspace, workspace)
+    return plan_step(work, step, length, is_trial, view(PaddedRules, rules), cut_passes, fill_padded, _View)
+
+
+class PaddedLayout(Layout):
+    name = "padded"
+    settings = (
+        *("max_prefill_batch_size", "merged_prefill", "contiguous_pa", "always_one_logit", "graph_bypass"),
+        *("prefill_grouping", "launch_cost", "attention_parity_tokens"),
+        *("prefill_memory_budget", "num_kv_heads", "num_heads", "dtype_bytes", "fused_attention"),
+        *("bucketing", "bucket_file", "prompt_buckets", "decode_buckets"),
+    )
+    causes = "query_length", "prefill_pad_rows", "decode_pad_rows"
+    pads_blocks = True
+    num_scratch_blocks = 1
+    entry = plan_padded
+    executed_passes = TypeAdapter(Annotated[list[ExecutedPass], Field(max_length=limits.MAX_NUM_SEQS, fail_fast=True)])
+
+    def complete_config(self) -> None:
+        config, (group, *others) = self.config, self.config.kv_groups
+        for name, generate in (
+            ("prompt_buckets", generate_prompt_buckets),
+            ("decode_buckets", generate_decode_buckets),
+        ):
+            if name not in config.model_fields_set and config.bucketing.strategy != "none":
+                config._settle(**{name: generate(config.capacity, config.bucketing)})
+        if others or not group.is_full_attention or group.kernel_blocks_per_block > 1:
+            problem = "the padded layout takes one group of full attention, with no kernel block size of its own"
+            raise ConfigError(problem, "kv_groups")
+        if config.contiguous_pa and config.num_blocks >= limits.MAX_BLOCK_LIST_ENTRIES:
+            raise ConfigError(f"must be below {limits.MAX_BLOCK_LIST_ENTRIES} under contiguous_pa", "num_blocks")
+        if config.prefill_memory_budget or config.num_kv_heads:
+            for name in ("num_kv_heads", "head_size", *([] if config.fused_attention else ["num_heads"])):
+                if getattr(config, name) is None:
+                    raise ConfigError("is required to work out the memory of a prefill", name)
+        for name in ("prompt_buckets", "decode_buckets"):
+            buckets = getattr(config, name)
+            if not buckets and config.bucketing.strategy != "none":
+                problem = "has none that suit block_size, max_model_len and max_num_batched_tokens"
+                raise ConfigError(f"{problem}; list some, or set bucketing.strategy to none", name)
+            if len(buckets) > limits.MAX_BUCKETS or max(map(max, buckets), default=0) > limits.INT32_MAX:
+                raise ConfigError(f"would have over {limits.MAX_BUCKETS} buckets, or one that overflows int32", name)
+        if config.merged_prefill and config.prompt_buckets and config.prompt_buckets[0][0] != 1:
+            raise ConfigError("needs a bucket of one row under merged_prefill", "prompt_buckets")
+        for bucket in config.decode_buckets:
+            if bucket[1] != 1:
+                raise ConfigError(f"{list(bucket)} has a query other than 1; each draft takes a row", "decode_buckets")
+
+    @cached_property
+    def warnings(self) -> tuple[str, ...]:
+        return bucket_warnings(self.config)
+
+    @property
+    def batch_type(self) -> type[Batch]:
+        return PaddedBatch
+
+    @cached_property
+    def largest_batch(self) -> dict[str, int]:
+        """Warmed or not. It is given as a decode, whose `blocks` are the whole list."""
+        config = self.config
+        prompts, decodes = config.prompt_buckets, config.decode_buckets
+        decode_rows = config.max_num_seqs * config.decode_query_len
+        missed_tokens = max(config.max_num_batched_tokens + (config.bucketing.slice_size or 0), decode_rows)
+        tokens = [missed_tokens, *(rows * query for rows, query, _ in prompts + decodes)]
+        needed = max(decode_rows * config.capacity.max_blocks_per_seq, config.num_blocks * config.contiguous_pa)
+        blocks = [2 * needed + _ROUNDING, *(count for _, _, count in decodes)]
+        return self._decode_of(max(tokens), max(blocks + [rows * count for rows, _, count in prompts]))
+
+    @property
+    def max_batch_bytes(self) -> int:
+        seqs, largest = self.config.max_num_seqs, self.largest_batch
+        all_arrays = self.batch_format.size(**self._decode_of(seqs * largest["rows"], seqs * largest["blocks"]))
+        return all_arrays + seqs * (self.batch_format.size(**dict.fromkeys(largest, 0)) + 8)  # Headers and gaps.
+
+    def rules(self) -> Any:
+        return PaddedRules(self._kernel_settings, cut_scratch_for(self.config))
+
+    def proposal(self, rules: Any) -> Shape:
+        raise StepError(NO_DATA_PARALLEL, "step")
+
+    def as_executed(self, expected: StepStats, passes: list[Any]) -> tuple[StepStats, bool]:
+        if not passes or not expected.passes:
+            return expected, True
+        return as_executed(expected, passes, self._kernel_settings, self._warmed)
+
+    @cached_property
+    def _kernel_settings(self) -> PaddedSettings:
+        return padded_settings_of(self.config)
+
+    @cached_property
+    def _warmed(self) -> dict[str, frozenset[Bucket]]:
+        return {"prefill": frozenset(self.config.prompt_buckets), "decode": frozenset(self.config.decode_buckets)}
+
+    def _decode_of(self, rows: int, blocks: int) -> dict[str, int]:
+        """Its header, within the limits on a step."""
+        rows, blocks = min(rows, limits.MAX_SLOTS_PER_STEP), min(blocks, limits.MAX_BLOCK_LIST_ENTRIES)
+        seqs = self.config.max_num_seqs
+        counts = {"num_reqs": seqs, "num_logits": rows, "num_drafts": seqs * self.config.num_spec_tokens}
+        return counts | {"phase": BATCH_PHASES.index("decode"), "rows": rows, "query": 1, "blocks": blocks}

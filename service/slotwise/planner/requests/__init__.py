@@ -1,0 +1,1 @@
+"""What the planner knows of requests: their ids, fixed rows and blocks."""

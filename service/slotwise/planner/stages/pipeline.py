@@ -1,0 +1,171 @@
+"""One step, from its bytes to its plan's bytes. Every transport, `embedded`, fallback and observing run this.
+
+    check -> classify -> order the rows -> cut into batches and pick their shapes -> update the requests -> fill
+
+Everything that can refuse comes before the update, so a refused step changes nothing.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from slotwise.planner.arrays import Int32s, Int64s
+from slotwise.planner.codec import SHORT, walk
+from slotwise.planner.counts import TOKENS
+from slotwise.planner.format import kernel_view
+from slotwise.planner.kernel import address_of, array_at, kernel, store, view
+from slotwise.planner.plan import Batch, Plan
+from slotwise.planner.requests.delta import Delta, DeltaView
+from slotwise.planner.requests.state import NUM_STEPS, fill_in_omitted_counts, update_state
+from slotwise.planner.stages import faults
+from slotwise.planner.stages.check import check
+from slotwise.planner.stages.classify import classify
+from slotwise.planner.stages.faults import NOTHING, SOUND, Finding
+from slotwise.planner.stages.order import order_rows
+from slotwise.planner.stages.workspace import Output, Workspace
+
+REFUSED = -1
+_PlanView, _PlanHeader = kernel_view(Plan), kernel_view(Plan, with_arrays=False)
+
+AnyBatch = TypeVar("AnyBatch", bound=Batch)
+Rules = TypeVar("Rules")  # A layout's own settings and scratch space.
+
+
+@kernel
+def plan_step(
+    work: Workspace,
+    address: int,
+    length: int,
+    is_trial: int,
+    rules: Rules,
+    cut: Callable[[Delta, Workspace, Rules, Int32s, bool, Int64s], Finding],
+    fill: Callable[[Delta, Workspace, Rules, AnyBatch], None],
+    batch_view: type[AnyBatch],
+) -> int:
+    """Returns the length of the plan in `work.out.data`, or REFUSED. A trial stops before the update.
+
+    The layout's `cut` calls `add_batch` for each batch, and counts the blocks and the padding. Its `fill` writes all of
+    a batch's arrays but the four that every layout has.
+    """
+    out, state, scratch = work.out, work.state, work.scratch
+    end = walk(work.step_codec, address, 0, length, False)
+    if end != length:
+        return _refuse(out, (faults.SHORT_STEP if end == SHORT else faults.GARBLED_STEP, -1, 0, length, 0))
+    step = view(DeltaView, address_of(work.step_codec.words))
+    finding = check(step, work.settings, state, scratch)
+    if finding[0] != SOUND:
+        return _refuse(out, finding)
+
+    order = scratch.order[: step.num_reqs]
+    uniform_decode = classify(step, work.settings, scratch.phases)
+    num_swaps = order_rows(step, work.settings, state, scratch, order)
+
+    out.num_batches[0] = 0
+    out.starts[0] = _write_plan_header(step, work, num_swaps)
+    plan = view(_PlanView, address_of(out.plan_codec.words))
+    _begin_plan(step, work, order, plan)
+    finding = cut(step, work, rules, order, uniform_decode, plan.packed_counts)
+    if finding[0] != SOUND or is_trial:
+        return _refuse(out, finding)
+    _write_plan_header(step, work, num_swaps)
+
+    update_state(step, order, state)
+    words = out.batch_codec.words
+    for number in range(out.num_batches[0]):
+        walk(out.batch_codec, address_of(out.data), out.starts[number], len(out.data), False)
+        slots_address = words[out.slots_word]
+        if len(out.wide_slots):
+            words[out.slots_word] = address_of(out.wide_slots)
+        batch = view(batch_view, address_of(words))
+        _fill_requests(step, scratch.phases, batch)
+        fill(step, work, rules, batch)
+        narrow_slots = array_at(slots_address, batch.slot_mapping.size if len(out.wide_slots) else 0, np.int32)
+        for entry in range(len(narrow_slots)):
+            narrow_slots[entry] = out.wide_slots[entry]
+    plan_length: int = out.starts[out.num_batches[0]]
+    return plan_length
+
+
+@kernel
+def add_batch(out: Output, header: Any, members: Int32s) -> Finding:
+    """Lay out the next batch. `members` are its requests, as indices into the step's list."""
+    number, words = out.num_batches[0], out.batch_codec.words
+    store(header, address_of(words))
+    end = walk(out.batch_codec, address_of(out.data), out.starts[number], len(out.data), True)
+    if end < 0:
+        return faults.PLAN_TOO_LARGE, -1, 0, 0, len(out.data)
+    step_indices = array_at(words[out.step_indices_word], len(members), np.int32)
+    for request, index in enumerate(members):
+        step_indices[request] = index
+    out.starts[number + 1], out.num_batches[0] = end, number + 1
+    return NOTHING
+
+
+@kernel
+def _write_plan_header(step: Delta, work: Workspace, num_swaps: int) -> int:
+    out, num_regions = work.out, work.settings.num_regions
+    header = _PlanHeader(step.number, step.num_reqs, num_swaps, num_regions, out.num_batches[0])  # type: ignore
+    store(header, address_of(out.plan_codec.words))
+    return walk(out.plan_codec, address_of(out.data), 0, len(out.data), True)
+
+
+@kernel
+def _begin_plan(step: Delta, work: Workspace, order: Int32s, plan: Plan) -> None:
+    scratch, counts = work.scratch, plan.packed_counts
+    for entry in range(len(counts)):
+        counts[entry] = 0
+    for row, index in enumerate(order):
+        plan.step_indices[row] = index
+        counts[TOKENS + scratch.phases[index]] += step.num_scheduled_tokens[index]
+    for swap in range(len(plan.swaps)):
+        plan.swaps[swap, 0], plan.swaps[swap, 1] = scratch.swaps[swap, 0], scratch.swaps[swap, 1]
+    for region in range(len(plan.region_sizes)):
+        plan.region_sizes[region] = scratch.region_sizes[region]
+
+
+@kernel
+def _fill_requests(step: Delta, phases: Any, batch: Batch) -> None:
+    for request, index in enumerate(batch.step_indices):
+        # Under async drafts both sides are too high by the same amount.
+        optimistic_len = step.num_computed_tokens[index] + step.num_scheduled_tokens[index]
+        batch.discard_mask[request] = optimistic_len < step.num_prompt_tokens[index] + step.num_output_tokens[index]
+        batch.idx_mapping[request], batch.phases[request] = step.rows[index], phases[index]
+
+
+@kernel
+def _refuse(out: Output, finding: Finding) -> int:
+    store(finding, address_of(out.finding))
+    return REFUSED
+
+
+def complete_step(work_address: int, data: bytearray) -> None:
+    """An entry point, for a worker's own delta."""
+    work = view(Workspace, work_address)
+    if walk(work.step_codec, address_of(data), 0, len(data), False) == len(data):
+        fill_in_omitted_counts(view(DeltaView, address_of(work.step_codec.words)), work.state)
+
+
+def follow_plan(work_address: int, step_data: bytearray, data: bytearray) -> bool:
+    """An entry point: take in a step by the plan that a sidecar made for it. False if `data` is not such a plan."""
+    work = view(Workspace, work_address)
+    out, address = work.out, address_of(data)
+    end = walk(out.plan_codec, address, 0, len(data), False)
+    if end < 0 or walk(work.step_codec, address_of(step_data), 0, len(step_data), False) < 0:
+        return False
+    step, plan = view(DeltaView, address_of(work.step_codec.words)), view(_PlanView, address_of(out.plan_codec.words))
+    is_sound = plan.number == work.state.counters[NUM_STEPS] and plan.num_reqs == step.num_reqs
+    for index in plan.step_indices:
+        is_sound &= 0 <= index < step.num_reqs
+    if not is_sound or plan.num_batches >= len(out.starts):
+        return False
+    for number in range(plan.num_batches):
+        out.starts[number] = end
+        end = walk(out.batch_codec, address, end, len(data), False)
+        if end < 0:
+            return False
+    if end != len(data):
+        return False
+    out.num_batches[0] = plan.num_batches
+    update_state(step, plan.step_indices, work.state)
+    return True
