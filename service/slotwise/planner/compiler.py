@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, cast
 
 from slotwise.planner.kernel import Function
@@ -46,15 +46,16 @@ def _uses(function: Any, seen: set[Any]) -> Iterator[object]:
     yield code.co_code, code.co_consts, names, code.co_varnames
     values = [function.__globals__.get(name) for name in names]
     modules = [each for each in values if isinstance(each, ModuleType) and each.__name__.startswith("slotwise.")]
+    value: Any
     for value in (*values, *(getattr(module, name, None) for module in modules for name in names)):
         if isinstance(value, int | float | tuple):
             yield value
         elif isinstance(value, type) and issubclass(value, tuple):
             yield _fields(value)
-        elif callable(value) and "boundscheck" in getattr(value, "__dict__", ()) and value not in seen:
+        elif isinstance(value, FunctionType) and "boundscheck" in vars(value) and value not in seen:
             seen.add(value)
             _register(value)
-            yield value.boundscheck, *_uses(value, seen)
+            yield vars(value)["boundscheck"], *_uses(value, seen)
 
 
 def _fields(hint: Any) -> object:

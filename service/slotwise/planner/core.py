@@ -1,8 +1,9 @@
-"""One worker's planner. It holds the memory that `stages/pipeline.py` works in, and turns that stage's bytes into objects."""
+"""One worker's planner. It holds the memory that `stages/pipeline.py` works in, and makes objects of its bytes."""
 
 from typing import NamedTuple
 
 from slotwise.planner.compiler import compiled, compiled_address
+from slotwise.planner.config import Config
 from slotwise.planner.errors import WireError
 from slotwise.planner.kernel import Pinned, address_of, call_at, kernel, view
 from slotwise.planner.layouts import layout_of
@@ -13,7 +14,6 @@ from slotwise.planner.requests.delta import Delta
 from slotwise.planner.requests.fixed_rows import FixedRows
 from slotwise.planner.requests.snapshot import forget_requests
 from slotwise.planner.requests.state import RequestState
-from slotwise.planner.settings.fields import Settings
 from slotwise.planner.shape import Shape
 from slotwise.planner.stages.faults import SOUND, refusal
 from slotwise.planner.stages.pipeline import complete_step, follow_plan
@@ -33,7 +33,7 @@ class Entry(NamedTuple):
 class Pipeline:
     """Plans one worker's steps in turn. Making one compiles its kernels, or loads them. Not thread-safe."""
 
-    def __init__(self, config: Settings) -> None:
+    def __init__(self, config: Config) -> None:
         self.config, self.layout, self.state = config, layout_of(config), RequestState(config)
         layout = self.layout
         self.fixed_rows = FixedRows(self.state, layout.step_format)

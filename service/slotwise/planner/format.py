@@ -1,4 +1,4 @@
-"""Steps, plans and snapshots are bytes. A class declares its message's numbers and arrays once, in the order of the bytes.
+"""Steps, plans and snapshots are bytes. A class declares its numbers and arrays once, in the order of the bytes.
 
 Sizes, offsets, NumPy views, JSON, the kernels' views and the torch buffers all follow from that declaration.
 Everything is little-endian, and starts at a multiple of its own item size. docs/protocol.md lists the results.
@@ -9,7 +9,7 @@ import math
 import struct
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Annotated, Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -119,7 +119,6 @@ class Message:
         return self._format.locate(self._data, self._start)[0]
 
 
-@cache
 def items_of(kind: type[Message]) -> list[Item]:
     return [item for base in reversed(kind.__mro__) for item in vars(base).values() if isinstance(item, Item)]
 

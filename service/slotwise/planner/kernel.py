@@ -1,9 +1,9 @@
 """What kernels are written with. Importing this does not load Numba; `compiler.py` does that.
 
-A kernel is a plain function that also runs uncompiled, unless it uses one of the primitives below. It allocates nothing:
-callers pass outputs and scratch space in. That lets Numba drop its reference counting, which otherwise costs more than
-the loops do. The loop over requests goes innermost, since a loop that runs once or twice, as one over KV groups does,
-spends most of its time starting.
+A kernel is a plain function that also runs uncompiled, unless it uses one of the primitives below. It allocates
+nothing: callers pass outputs and scratch space in. That lets Numba drop its reference counting, which otherwise costs
+more than the loops do. The loop over requests goes innermost, since a loop that runs once or twice, as one over KV
+groups does, spends most of its time starting.
 """
 
 from collections.abc import Callable, Iterator

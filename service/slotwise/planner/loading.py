@@ -36,7 +36,8 @@ class Loader:
     def __init__(self, layout: Layout, allocate: Callable[[Array, tuple[int, int], str], NDArray[Any]]) -> None:
         """`allocate` makes an array's buffers, one in each row, filled with its pad value."""
         format, translation = layout.batch_format, Translation(layout.batch_format)
-        largest, buffers, axis_words = format.shapes(**layout.largest_batch), [], []
+        largest, buffers = format.shapes(**layout.largest_batch), []
+        axis_words: list[int] = []
         for array in device_arrays(layout.batch_type):
             word, dtype, num_parts = translation.word_of[array.name], format.dtypes[array], 1
             if array.by_group:

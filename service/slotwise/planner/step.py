@@ -101,7 +101,7 @@ class Step:
 
     @classmethod
     def from_dict(cls, step: object) -> "Step":
-        """Read the JSON form: one line of a recording. Its `ran`, the passes of an observed engine, has no bearing on a plan."""
+        """Read the JSON form: one line of a recording. The key `ran` has no bearing on a plan."""
         step = _object(step, frozenset(("requests", "finished", "agreed", "ran")), "step")
         requests = host_list(_or_empty(step.get("requests")), "requests")
         for position, request in enumerate(requests):

@@ -3,7 +3,8 @@
 from typing import Any
 
 from slotwise.planner.config import Config
-from slotwise.planner.step import GRAPH_MODES, OPTIONAL_KEYS, REQUIRED_KEYS
+from slotwise.planner.shape import GRAPH_MODES
+from slotwise.planner.step import OPTIONAL_KEYS, REQUIRED_KEYS
 
 _COUNT = {"type": "integer", "minimum": 0}
 _EXAMPLE = {

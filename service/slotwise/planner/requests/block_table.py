@@ -49,12 +49,18 @@ class DenseTable:
 
     def __init__(self, config: Settings, group: int, entries: Int32Grid) -> None:
         kv_group, num_rows = config.kv_groups[group], len(entries)
-        self.entries = entries
         self._table = Pinned(
             _Table(
-                *(group, config.tokens_per_block[group], kv_group.kernel_blocks_per_block),
-                *(kv_group.sliding_window or 0, kv_group.attention_chunk_size or 0, pad_block(config, group)),
-                *(entries, np.zeros(num_rows, np.int64), np.zeros(num_rows, np.int32), np.zeros(num_rows, np.int32)),
+                group=group,
+                block_size=config.tokens_per_block[group],
+                factor=kv_group.kernel_blocks_per_block,
+                sliding_window=kv_group.sliding_window or 0,
+                chunk_size=kv_group.attention_chunk_size or 0,
+                pad=pad_block(config, group),
+                entries=entries,
+                serials=np.zeros(num_rows, np.int64),
+                firsts=np.zeros(num_rows, np.int32),
+                ends=np.zeros(num_rows, np.int32),
             )
         )
         self._state: RequestState | None = None

@@ -4,6 +4,8 @@ import struct
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
+import numpy as np
+
 from slotwise.planner.arrays import UInt8s
 from slotwise.planner.format import Array, Field, Format, Message, Tag, kernel_view
 from slotwise.planner.kernel import kernel
@@ -47,9 +49,11 @@ class Delta(Message):
     @cached_property
     def new_req_ids(self) -> dict[int, str]:
         """By fixed row."""
-        if not self.num_id_bytes:
+        if not (num_id_bytes := self.num_id_bytes):
             return {}
-        return dict(zip(self.rows[self.admission == NEW].tolist(), split_ids(self.new_ids), strict=True))
+        # The sidecar asks between two steps, so this takes the first two arrays and the last without locating the rest.
+        rows, admission = np.ndarray((2, self.num_reqs), np.int32, self._data, HEADER.size)
+        return dict(zip(rows[admission == NEW].tolist(), self._data[-num_id_bytes:].decode().split("\0"), strict=True))
 
     @cached_property
     def req_ids(self) -> Sequence[str]:
@@ -59,10 +63,6 @@ class Delta(Message):
 
 DeltaView = kernel_view(Delta)
 HEADER = struct.Struct("<2Q6I")  # The worker packs a delta at every step, which is too often to look at its format.
-
-
-def split_ids(packed: UInt8s) -> list[str]:
-    return packed.tobytes().decode().split("\0") if len(packed) else []
 
 
 @kernel

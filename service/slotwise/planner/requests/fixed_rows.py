@@ -32,7 +32,8 @@ class FixedRows:
         self._free_rows = list(range(state.config.max_tracked_requests))  # Ascending, so few rows are ever touched.
         # Most steps list the requests of the last, whose rows then need no looking up.
         self._last: tuple[Sequence[str], bytes | bytearray] = (), b""
-        self._resolved, self._finished = self._last, dict[str, bytes]()
+        self._resolved: tuple[Sequence[str], bytes | bytearray] = self._last
+        self._finished: dict[str, bytes] = {}
 
     def row(self, req_id: str) -> int:
         if req_id not in self._rows:

@@ -8,7 +8,6 @@ from slotwise.planner.arrays import Int32Grid, Int32s
 from slotwise.planner.errors import WireError
 from slotwise.planner.format import Array, Field, Format, Message, Tag
 from slotwise.planner.limits import MAX_ID_LENGTH
-from slotwise.planner.requests.delta import split_ids
 from slotwise.planner.requests.state import NUM_ROWS, NUM_STEPS, NUM_TABLES, RequestState
 from slotwise.planner.settings.fields import Settings
 
@@ -33,10 +32,11 @@ class Snapshot(Message):
     @property
     def req_ids(self) -> dict[int, str]:
         """By fixed row."""
-        return dict(zip(self.rows.tolist(), split_ids(self.ids), strict=True))
+        ids = self.ids.tobytes().decode().split("\0", self.num_reqs) if self.num_id_bytes else []
+        return dict(zip(self.rows.tolist(), ids, strict=True))
 
     def tables_by_id(self) -> dict[str, list[list[int]]]:
-        return dict(zip(split_ids(self.ids), split_tables(self.num_blocks, self.block_ids), strict=True))
+        return dict(zip(self.req_ids.values(), split_tables(self.num_blocks, self.block_ids), strict=True))
 
 
 def snapshot_format(config: Settings) -> Format:
@@ -126,7 +126,7 @@ def _check(config: Settings, snapshot: Snapshot) -> None:
 
 def _has_distinct_ids(snapshot: Snapshot) -> bool:
     try:
-        ids = snapshot.ids.tobytes().decode().split("\0", snapshot.num_reqs) if snapshot.num_id_bytes else []
-    except UnicodeDecodeError:
+        ids = snapshot.req_ids.values()
+    except ValueError:  # They are not UTF-8, or not one for each row.
         return False
-    return len(set(ids)) == len(ids) == snapshot.num_reqs and all(0 < len(each) <= MAX_ID_LENGTH for each in ids)
+    return len(set(ids)) == len(ids) and all(0 < len(each) <= MAX_ID_LENGTH for each in ids)

@@ -43,7 +43,8 @@ class Dispatcher:
         is_full = config.graph_mode == "FULL"
         lists: Any = self.decode_sizes, self.general_sizes  # Uncompiled, tuples are quicker than arrays.
         self._graphs = Graphs(
-            *lists,
+            decode_sizes=lists[0],
+            general_sizes=lists[1],
             largest_size=self._largest_size,
             is_enabled=bool(self._largest_size if config.has_two_graph_lists else config.capture_sizes),
             has_decode_graphs=self._has_decode_graphs,

@@ -22,7 +22,7 @@ from slotwise.planner.stages.faults import NOTHING, Finding
 
 
 class Graphs(NamedTuple):
-    """A config's captured graphs: FULL ones for uniform decodes, and general ones for any batch. Sizes are in tokens."""
+    """A config's graphs: FULL ones for uniform decodes, and general ones for any batch. Sizes are in tokens."""
 
     decode_sizes: Int64s
     general_sizes: Int64s

@@ -1,7 +1,7 @@
 """The flat layout, and its compiled entry point."""
 
 from functools import cached_property
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, TypeAdapter
 
@@ -60,7 +60,7 @@ class FlatLayout(Layout):
         *("pcp_size", "pcp_rank", "pcp_split", "dcp_size", "dcp_rank", "cp_interleave"),
         *("mla", "spec_method", "chunked_prefill", "sequence_parallel_size"),
     )
-    causes: Any = "graph", "data_parallel"
+    causes: ClassVar[tuple[str, ...]] = "graph", "data_parallel"
     entry = plan_flat
     executed_passes = TypeAdapter(Annotated[list[ExecutedPass], Field(max_length=1, fail_fast=True)])
 
