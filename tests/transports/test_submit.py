@@ -3,7 +3,6 @@
 import copy
 import pickle
 import signal
-from dataclasses import replace
 
 import pytest
 
@@ -30,7 +29,7 @@ def slots(plan):
 def test_the_last_plans_block_table_lasts_until_the_next_result(planner):
     (batch,) = planner.plan(FIRST).batches
     pending = planner.submit(SECOND)
-    assert replace(batch).block_table[0][0, :2].tolist() == [3, 0]
+    assert copy.copy(batch).block_table[0][0, :2].tolist() == [3, 0]
     assert slots(pending.result()) == [28]
     assert pending.result() is pending.result()
     with pytest.raises(StalePlanError):
@@ -43,6 +42,12 @@ def test_a_plans_arrays_outlive_later_steps_and_the_planner(planner):
     planner.close()
     for plan in (copy.copy(first), pickle.loads(pickle.dumps(first)), first):
         assert slots(plan) == [12, 13, 14, 15]
+
+
+def test_a_pickled_plan_keeps_its_own_block_table(planner):
+    unpickled = pickle.loads(pickle.dumps(planner.plan(FIRST)))
+    planner.plan(SECOND)
+    assert unpickled.batches[0].block_table[0][0, :2].tolist() == [3, 0]
 
 
 def test_the_next_step_waits_for_a_pending_one(planner):

@@ -142,13 +142,17 @@ class Format:
     """A kind of message under one config."""
 
     def __init__(self, kind: type[Message], constants: Mapping[str, int], slot_dtype: str = "int64") -> None:
-        self.kind, self.constants = kind, constants
+        self.kind, self.constants, self._slot_dtype = kind, constants, slot_dtype
         self.dtypes = {item: np.dtype(item.dtype.replace(SLOTS, slot_dtype)) for item in items_of(kind)}
         # The items up to the first whose shape depends on a field always lie at the same place.
         self.fixed: dict[str, Place] = {}
         with suppress(NameError):
             for item, offset, shape, _ in self._lay_out(dict(constants)):
                 self.fixed[item.name] = offset, shape
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Plans can be pickled, but the compiled expressions of their shapes cannot."""
+        return Format, (self.kind, self.constants, self._slot_dtype)
 
     def shapes(self, **fields: int) -> dict[Item, tuple[int, ...]]:
         return {item: shape for item, _, shape, _ in self._lay_out({**self.constants, **fields})}

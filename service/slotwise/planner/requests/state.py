@@ -50,6 +50,17 @@ class RequestState:
             block_ids=np.zeros((num_groups, num_rows, max(config.table_widths) + _SPARE_COLUMNS), np.int32),
             row_order=np.zeros(config.max_num_seqs, np.int32),
         )
+        self._pin()
+
+    def __getstate__(self) -> tuple[Settings, dict[int, str], StateArrays]:
+        return self.config, self.req_ids, self.arrays
+
+    def __setstate__(self, state: tuple[Settings, dict[int, str], StateArrays]) -> None:
+        """The arrays of a copy, such as a pickled plan has, lie at other addresses."""
+        self.config, self.req_ids, self.arrays = state
+        self._pin()
+
+    def _pin(self) -> None:
         self.pinned = Pinned(self.arrays)
         self._counters = self.arrays.counters.data  # Quicker to index than the array.
 
