@@ -51,9 +51,10 @@ BENCH = NUMBA_CACHE_DIR="$(call kernels,$(<D))" $(<D)/bin/python -m
 bench: export SLOTWISE_BENCH_NEWEST := $(abspath .venv-vllm-$(VLLM_NEWEST))/bin/python
 bench: .venv-vllm-$(VLLM_V1)/.installed .venv-vllm-$(VLLM_NEWEST)/.installed
 	$(BENCH) tests.benchmarks.beside_vllm --plot docs/performance.png
-	$(BENCH) tests.benchmarks.observing
+	$(BENCH) tests.benchmarks.beside_gaudi
+	$(BENCH) tests.benchmarks.observing --rounds 1
 	$(BENCH) tests.benchmarks.planner
-	$(BENCH) tests.benchmarks.fleet
+	$(BENCH) tests.benchmarks.fleet --rounds 1 --steps 100000
 
 lint: $(VENV)/.lint-installed check-stubs
 	$(BIN)/ruff check .

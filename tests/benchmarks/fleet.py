@@ -9,8 +9,8 @@ from contextlib import ExitStack
 
 from slotwise.analysis.local_sidecar import local_sidecar
 from slotwise.client import Config
+from slotwise.server.kernels import load_kernels
 from slotwise.vllm import to_step
-from slotwise.wire.warm_up import warm_up
 from tests.benchmarks.loads import planner_for, whole_path
 from tests.benchmarks.timing import p50_p99, print_table
 from tests.cases import known, new
@@ -129,7 +129,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--steps", type=int, default=1_000_000)
     options = parser.parse_args()
-    warm_up()
+    load_kernels()
     with local_sidecar() as sidecar:
         for stream in [name for name in ("chat", "wide") if stream_path(name)] or ["preempt"]:
             latency(sidecar, stream, options.rounds)

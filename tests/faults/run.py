@@ -21,7 +21,6 @@ from itertools import count
 from slotwise.analysis.local_sidecar import local_sidecar
 from slotwise.analysis.simulator import Simulator
 from slotwise.client import Config, Step, connect
-from slotwise.wire.packed import pack_plan
 from tests.ascend.workloads import random_trace
 from tests.commands import ROOT
 from tests.faults.relay import Relay
@@ -61,7 +60,7 @@ class Worker:
             time.sleep(0)  # A fault may come while the plan is in flight.
             started = time.perf_counter()
             plan, waited_s = pending.result(), waited_s + time.perf_counter() - started
-        assert pack_plan(0, plan) == pack_plan(0, expected), f"step {self.num_steps} differs"
+        assert bytes(plan) == bytes(expected), f"step {self.num_steps} differs"
         self.is_served = was_attached and self.planner.attached
         self.num_steps, self.num_alone = self.num_steps + 1, self.num_alone + (not self.is_served)
         self.longest_s = max(self.longest_s, waited_s)

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 import numpy as np
 
 from slotwise.client import Step, connect
-from slotwise.planner.counts import outline_of
 from slotwise.stats.tally import Tally
 from tests.commands import eventually
 from tests.scheduler_outputs import scheduler_output
@@ -148,9 +147,9 @@ def totals(config, steps, skipped=()):
     """Of the plans that a driving worker would get."""
     tally, planner = Tally(), connect("embedded", config)
     for number, fields in enumerate(steps):
-        outline = outline_of(planner.plan(Step.from_dict(fields)), config)
+        stats = planner.plan(Step.from_dict(fields)).stats()
         if number not in skipped:
-            tally.add(outline)
+            tally.add(stats)
     return tally
 
 

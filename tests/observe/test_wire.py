@@ -32,7 +32,7 @@ def message(int32s=INT32S, count=1, restart=False, **fields):
         (message(INT32S[:-4]), "int32s"),
         (message(struct.pack("<4i", 0, 0, 3, 64)), "block_ids"),
         (pb.ObservedSteps(notes_json="[" * 999), "notes_json"),
-        (message(ran=[["FULL", -4, False]]), "notes_json"),
+        (message(executed=[["FULL", -4, False]]), "notes_json"),
         (message(INT32S * 4097, 4097), "notes_json"),
         (message(num_kept=1), "notes_json"),
         (message(changed=[1]), "notes_json"),

@@ -40,7 +40,7 @@ def test_a_token_a_socket_mode_and_json_logs():
             for wrong in (b"", b"Bearer s3cre", b"Bearer \xff", b"Basic \xff!", b"Basic czNjcmV0", b"s3cret"):
                 assert {http.get(path, headers={"Authorization": wrong}).status_code for path in CLOSED} == {401}
             assert http.get("/debug", headers={"Authorization": f"Bearer {token}"}).status_code == 200
-            assert http.get("/debug/workers", auth=("anyone", token)).json() == {"workers": []}
+            assert http.get("/debug/workers", auth=("anyone", token)).json() == {"workers": [], "unobserved": []}
         connect(sidecar.target, config(model='two\nlines"'), fallback=False).close()
         assert mode_of(sidecar) == 0o600
         sidecar.process.terminate()

@@ -5,15 +5,13 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
-import numpy as np
 import pytest
 
 from slotwise.client import Step, Verifier, connect
 from slotwise.planner.core import Pipeline
-from slotwise.planner.requests.fixed_rows import FixedRows
+from slotwise.planner.requests.snapshot import Snapshot, take_snapshot
 from slotwise.v1 import planner_pb2 as pb
 from slotwise.v1.planner_pb2_grpc import PlannerServiceStub
-from slotwise.wire.packed import pack_plan, pack_snapshot, pack_step
 from tests.cases import config, known, new, step
 from tests.commands import eventually
 from tests.streams import load_stream
@@ -26,12 +24,11 @@ STEPS = [
 
 
 def conversation(settings=CONFIG, steps=STEPS):
-    """For each step: the snapshot before it, its bytes, and its plan's bytes."""
-    roster, pipeline = Roster(settings), Pipeline(settings)
-    for number, each in enumerate(steps):
-        delta = roster.resolve(each)
-        yield pipeline.state.snapshot(), pack_step(number, delta), pack_plan(number, pipeline.plan(delta))
-        roster.commit(delta)
+    """For each step: the bytes of the snapshot before it, of the step, and of its plan."""
+    pipeline = Pipeline(settings)
+    for each in steps:
+        delta = pipeline.resolve(each)
+        yield bytes(take_snapshot(pipeline.state)), bytes(delta), bytes(pipeline.plan(delta))
 
 
 @pytest.fixture
@@ -76,14 +73,14 @@ def test_the_sidecar_warns_of_a_fullest_batch_without_a_graph(ask):
 def test_a_gap_or_a_repeat_asks_for_resync_and_a_snapshot_mends_it(opened):
     _, (snapshot, second, plan) = conversation()
     assert opened(step=second) == pb.AttachResponse(resync={"expected_step": 0})
-    assert opened(snapshot=pack_snapshot(snapshot)).HasField("restored")
+    assert opened(snapshot=snapshot).HasField("restored")
     assert opened(step=second).plan == plan
     assert opened(step=second).resync.expected_step == 2
 
 
 def test_every_short_or_long_buffer_is_refused_and_the_next_step_works(opened):
     for snapshot, data, plan in conversation():
-        for kind, whole in (("step", data), ("snapshot", pack_snapshot(snapshot))):
+        for kind, whole in (("step", data), ("snapshot", snapshot)):
             for bad in [whole[:length] for length in range(len(whole))] + [whole + b"\0", b"?" + whole[1:]]:
                 assert opened(**{kind: bad}).refusal.kind == pb.REFUSAL_KIND_WIRE
         assert opened(step=data).plan == plan
@@ -104,16 +101,16 @@ def test_every_short_or_long_buffer_is_refused_and_the_next_step_works(opened):
 )
 def test_an_unsound_snapshot_is_refused(opened, field, values):
     _, (snapshot, _, _) = conversation()
-    assert (
-        opened(snapshot=pack_snapshot(snapshot._replace(**{field: np.array(values, np.int32)}))).refusal.field == field
-    )
+    unsound = Snapshot(CONFIG, snapshot)
+    getattr(unsound, field)[:] = values
+    assert opened(snapshot=bytes(unsound)).refusal.field == field
 
 
 def test_garbled_steps_are_refused_or_planned_but_never_hurt(opened):
     _, (snapshot, data, plan) = conversation()
     rng, answers = random.Random(0), set()
     for _ in range(1500):
-        opened(snapshot=pack_snapshot(snapshot))
+        opened(snapshot=snapshot)
         garbled = bytearray(data)
         for _ in range(rng.randint(1, 3)):
             start = 4 * rng.randrange(len(data) // 4)

@@ -5,10 +5,8 @@ import pytest
 from slotwise.analysis.local_sidecar import local_sidecar
 from slotwise.client import Step, connect
 from slotwise.planner.core import Pipeline
-from slotwise.planner.requests.fixed_rows import FixedRows
 from slotwise.server.live_verifier import MAX_BACKLOG, LiveVerifier
 from slotwise.server.side_process import Feed
-from slotwise.wire.packed import pack_plan, pack_step
 from tests.commands import eventually
 from tests.streams import load_stream
 
@@ -27,14 +25,12 @@ def results(verifier):
 def offer_each(verifier, name):
     """Yields each plan before it is offered."""
     config, steps = load_stream(name)
-    roster, pipeline, feed = Roster(config), Pipeline(config), Feed(verifier, 1, config)
+    pipeline, feed = Pipeline(config), Feed(verifier, 1, config)
     for number, (fields, _) in enumerate(steps):
-        step = Step.from_dict(fields)
-        delta = roster.resolve(step)
+        delta = pipeline.resolve(Step.from_dict(fields))
         plan = pipeline.plan(delta)
-        roster.commit(delta)
         yield number, plan
-        feed.offer(pack_step(number, delta), pack_plan(number, plan), pipeline.state)
+        feed.offer(bytes(delta), bytes(plan), pipeline.state)
 
 
 def test_live_steps_are_verified():

@@ -14,9 +14,8 @@ from slotwise.analysis.local_sidecar import local_sidecar
 from slotwise.analysis.recording import Recording
 from slotwise.analysis.replay import require_agreement
 from slotwise.client import Step, Verifier, connect
-from slotwise.planner.counts import outline_of
-from slotwise.stats.tally import Tally
 from slotwise.server.record_folder import RecordFolder
+from slotwise.stats.tally import Tally
 from slotwise.vllm.observe.observer import Observer
 from tests.cases import batch, config, known, new
 from tests.commands import eventually, slotwise
@@ -94,7 +93,7 @@ def test_a_recording_of_an_observed_engine_replays_to_the_same_totals_after_a_ki
     eventually(lambda: not any(map(is_running, children)))
     (path,), tally = tmp_path.iterdir(), Tally()
     for plan, recorded in replayed(path):
-        tally.add(outline_of(plan, recorded))
+        tally.add(plan.stats())
     require_agreement(tally, samples)
     assert json.loads(path.read_text().splitlines()[1])["ran"] == [["NONE", 1, False]]
 

@@ -1,27 +1,29 @@
-"""Feed garbled steps, snapshots and plans to the wire's decoders. Run it with NUMBA_BOUNDSCHECK=1."""
+"""Feed garbled steps, snapshots and plans to both ends of shared memory. Run it with NUMBA_BOUNDSCHECK=1.
+
+An IndexError in a layout's entry point is printed, and its caller raises a RuntimeError. Either ends the run.
+"""
 
 import argparse
 import json
 import random
 import socket
-import threading
-from collections import Counter
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
 import numba
-import numpy as np
 
 from slotwise.analysis.simulator import Simulator
 from slotwise.client import Config, Step, Verifier, WireError
-from slotwise.planner.requests.fixed_rows import FixedRows
+from slotwise.client.buffers import TorchBuffers
+from slotwise.planner.core import Pipeline
+from slotwise.planner.requests.snapshot import restore_snapshot, take_snapshot
 from slotwise.server.attachment import Attachment
 from slotwise.server.debug import Debug
 from slotwise.server.metrics import Metrics
 from slotwise.server.shared_memory import answer_messages
 from slotwise.server.workers import Sinks
-from slotwise.wire.mailbox import PLAN, SNAPSHOT, STEP
-from slotwise.wire.packed import pack_snapshot, pack_step
-from slotwise.wire.packed_planner import PackedPlanner
+from slotwise.wire.mailbox import PLAN, RESPONSE, SEQUENCE, SNAPSHOT, STEP
 from slotwise.wire.shared_memory import Link, sealed_memfd
 from slotwise.wire.sizes import max_plan_bytes, max_request_bytes
 from tests.ascend import workloads
@@ -55,18 +57,20 @@ class Served:
         self.attachment = Attachment(1, "", config, Sinks(Metrics(), Debug(), None, None))
         with sealed_memfd(max_request_bytes(config) + max_plan_bytes(config)) as memfd:
             self.link, far = (Link(end, memfd, max_request_bytes(config), end is ours) for end in (ours, theirs))
-        self.thread = threading.Thread(target=self._serve, args=(far,))
-        self.thread.start()
+        self.pool = ThreadPoolExecutor(1)
+        self.serving = self.pool.submit(self._serve, far)
 
     def ask(self, kind, data):
         """The plan, or None. A worker that is cut off is served again, on the state that it left."""
         self.link.send(kind, data)
-        kind, answer = self.link.receive(0, 300, np.empty(512, np.uint8))
+        kind, answer = self.link.receive(0, 300)
         return answer if kind == PLAN else None
 
     def close(self):
+        """Raises whatever ended the thread, unless that was this worker's leaving."""
         self.link.doorbell.close()
-        self.thread.join()
+        self.pool.shutdown()
+        self.serving.result()
 
     def _serve(self, link):
         with link.doorbell, suppress(ConnectionError):
@@ -74,42 +78,60 @@ class Served:
                 try:
                     answer_messages(link, self.attachment)
                 except WireError:
-                    if link.outbox[0] < link.private[0]:  # It has not been answered.
-                        link.send(0, b"")
+                    boxes = link.boxes.record
+                    if boxes.outbox[SEQUENCE] < boxes.private[SEQUENCE]:  # It has not been answered.
+                        link.send(RESPONSE, bytearray())
 
 
-def fuzz(seed, outcomes):
+class Follower:
+    """A worker's end, which is put back to a snapshot before each plan."""
+
+    def __init__(self, config):
+        self.pipeline, self.buffers = Pipeline(config), TorchBuffers(config, pin_memory=False)
+
+    def takes(self, snapshot, delta, data):
+        self.pipeline.forget_requests()
+        restore_snapshot(self.pipeline.state, snapshot)
+        try:
+            plan = self.pipeline.follow(delta, data)
+        except WireError:
+            return False
+        for batch in plan.batches:
+            with suppress(WireError):
+                _ = batch.has_block_table and batch.block_table
+            with suppress(WireError):
+                self.buffers.load(batch)
+        return True
+
+
+def fuzz(seed, outcomes_by_layout):
     rng = random.Random(seed)
-    config = [plain_config, plain_config, workloads.random_config, padded.random_config][seed % 4](rng)
-    roster, mirror, verifier = Roster(config), PackedPlanner(config), Verifier(config)
+    config = [plain_config, workloads.random_config, padded.random_config][seed % 3](rng)
+    mirror, follower, verifier = Pipeline(config), Follower(config), Verifier(config)
+    outcomes = outcomes_by_layout[type(mirror.layout).__name__]
     with closing(Served(config)) as served:
-        for number, fields in enumerate(Simulator(config, workloads.random_trace(rng, 6)).steps()):
-            step = Step.from_dict(fields)
-            delta, snapshot = roster.resolve(step), mirror.pipeline.state.snapshot()
-            data, packed_snapshot = pack_step(number, delta), pack_snapshot(snapshot)
+        for fields in Simulator(config, workloads.random_trace(rng, 6)).steps():
+            delta, snapshot = mirror.resolve(Step.from_dict(fields)), take_snapshot(mirror.state)
+            data = bytearray(bytes(delta))
             for _ in range(10):
-                served.ask(SNAPSHOT, packed_snapshot)
+                served.ask(SNAPSHOT, snapshot)
                 if rng.random() < 0.25:
-                    served.ask(SNAPSHOT, garble(rng, packed_snapshot))
+                    served.ask(SNAPSHOT, garble(rng, snapshot))
                 answer = served.ask(STEP, garble(rng, data) if rng.random() < 0.9 else data)
-                outcomes["refused" if answer is None else "planned"] += 1
-            served.ask(SNAPSHOT, packed_snapshot)
+                outcomes["steps refused" if answer is None else "steps planned"] += 1
+            served.ask(SNAPSHOT, snapshot)
             answer = served.ask(STEP, data)
-            for _ in range(3):
-                with suppress(WireError):
-                    outcomes["garbled plans"] += 1
-                    for batch in mirror.follow(delta, np.frombuffer(garble(rng, answer), np.uint8)).batches:
-                        getattr(batch, "block_table", None)
-                mirror.pipeline.restore(snapshot)
+            for _ in range(6):
+                is_taken = follower.takes(snapshot, delta, garble(rng, answer))
+                outcomes["garbled plans loaded" if is_taken else "garbled plans refused"] += 1
             verifier.check(fields, mirror.follow(delta, answer))
-            roster.commit(delta)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=400)
     assert numba.config.BOUNDSCHECK, "set NUMBA_BOUNDSCHECK=1, and point NUMBA_CACHE_DIR at an empty folder"
-    outcomes = Counter()
+    outcomes_by_layout = defaultdict(Counter)
     for seed in range(parser.parse_args().seeds):
-        fuzz(seed, outcomes)
-    print(json.dumps(outcomes))
+        fuzz(seed, outcomes_by_layout)
+    print(json.dumps(outcomes_by_layout))

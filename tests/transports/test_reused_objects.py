@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from slotwise.client import connect
+from slotwise.client import Step, connect
 from slotwise.vllm import to_step
 from tests.cases import batch, config, embedded, known, new, step
-from tests.commands import needs_torch
 from tests.scheduler_outputs import scheduler_output
 
 BOTH = new("b", 1, 0, 1, [2]), new("a", 1, 0, 1, [1])
@@ -38,23 +37,8 @@ def test_sorting_a_steps_ids_afterwards_changes_nothing():
 
 def test_rejected_counts_are_remembered_as_they_were_sent():
     planner = embedded(num_spec_tokens=2, async_spec=True)
-    first = step(new("a", 1, 5, 1, [1, 2], output=5, rejected=2))
-    planner.plan(first)
-    first.num_rejected_tokens[:] = 0
+    rejected = np.array([2], np.int32)
+    columns = {"num_prompt_tokens": [1], "num_output_tokens": [5], "block_ids": [[[1, 2]]]}
+    planner.plan(Step(["a"], [5], [1], num_rejected_tokens=rejected, **columns))
+    rejected[:] = 0
     assert batch(planner, known("a", 4, 1))["phases"] == ["decode"]
-
-
-def test_a_column_may_be_replaced_by_an_array_of_another_type():
-    changed = step(*BOTH)
-    changed.num_computed_tokens = np.array([2, 3])
-    assert embedded().plan(changed).batches[0].positions.tolist() == [2, 3]
-
-
-@needs_torch
-def test_buffers_load_an_array_that_the_worker_has_replaced():
-    from slotwise.client.buffers import TorchBuffers
-
-    (planned,) = embedded().plan(step(*BOTH)).batches
-    planned.slot_mapping = np.array([[40, 41]])
-    tensors = TorchBuffers(config()).load(planned)
-    assert (tensors.slot_mapping[0].tolist(), tensors.seq_lens.tolist()) == ([40, 41], [1, 1])

@@ -7,9 +7,6 @@ import pytest
 from slotwise.client import Config, Step, connect
 from slotwise.planner.core import Pipeline
 from slotwise.planner.settings.profiles import PROFILES
-from slotwise.planner.requests.fixed_rows import FixedRows
-from slotwise.wire.packed import pack_plan
-from slotwise.wire.packed_planner import PackedPlanner
 from tests.streams import STREAMS, load_stream, stream_path
 
 LIMITS = "num_blocks", "max_num_seqs", "max_num_batched_tokens", "max_model_len", "num_spec_tokens", "async_spec"
@@ -35,7 +32,7 @@ def test_all_streams_and_profiles(sidecar, name, profile):
     config = (
         config_for(profile, recorded) if (name, profile) != ("hybrid", "gaudi") else first_group_only(recorded, steps)
     )
-    roster, pipeline, in_place = Roster(config), Pipeline(config), PackedPlanner(config)
+    pipeline = Pipeline(config)
     with ExitStack() as stack:
         planners = [
             stack.enter_context(connect(sidecar.target, config, transport=each, fallback=False))
@@ -45,12 +42,9 @@ def test_all_streams_and_profiles(sidecar, name, profile):
         assert [planner.transport for planner in planners] == ["shm", "grpc", "embedded"]
         for number, (fields, _) in enumerate(steps):
             step = Step.from_dict(fields)
-            delta = roster.resolve(step)
-            expected = pack_plan(number, pipeline.plan(delta))
-            roster.commit(delta)
-            assert in_place.plan_packed(delta).tobytes() == expected
+            expected = bytes(pipeline.plan(pipeline.resolve(step)))
             plans = [planner.plan(step) if number % 3 else planner.submit(step).result() for planner in planners]
-            assert [pack_plan(number, plan) for plan in plans] == [expected] * 3
+            assert [bytes(plan) for plan in plans] == [expected] * 3
 
 
 def first_group_only(recorded, steps):

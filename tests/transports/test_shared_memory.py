@@ -16,7 +16,6 @@ from slotwise.client import Config, Step, UnavailableError, connect
 from slotwise.client.call import Endpoint
 from slotwise.client.stream import Stream
 from slotwise.v1 import planner_pb2 as pb
-from slotwise.wire.packed import pack_snapshot
 from tests.cases import batch, config, known, new, step
 from tests.commands import ROOT, eventually
 from tests.service.test_attach import CONFIG, conversation
@@ -101,7 +100,7 @@ def test_the_longest_table_fits_and_its_pages_are_given_back(sidecar):
     large = Step(["a"], [300_000], [1], num_prompt_tokens=[1], block_ids=[[list(range(1, 300_002))]])
     with connect(sidecar.target, settings, transport="shm", fallback=False) as planner:
         assert planner.plan(large).batches[0].slot_mapping.tolist() == [[300_001]]
-        outbox = planner._sidecar._stream._link.outbox
+        outbox = planner._sidecar._stream._link.boxes.record.outbox
         assert (outbox[1000] > 0, outbox[2**18 :].any()) == (True, False)
         assert planner.plan(Step(["a"], [299_999], [1])).batches[0].slot_mapping.tolist() == [[300_000]]
 
@@ -110,7 +109,7 @@ def test_the_protocol_by_hand_with_a_resync(sidecar):
     _, (snapshot, data, plan) = conversation()
     with raw_worker(sidecar.target, CONFIG) as worker:
         assert worker.ask(STEP, data).HasField("resync")
-        assert worker.ask(SNAPSHOT, pack_snapshot(snapshot)).HasField("restored")
+        assert worker.ask(SNAPSHOT, snapshot).HasField("restored")
         assert worker.ask(STEP, data) == plan
         with pytest.raises(PermissionError):
             os.ftruncate(worker.memfd, 0)
@@ -156,11 +155,7 @@ def garbage_everywhere(worker, data):
 
 
 def ids_that_are_not_text(worker, data):
-    data = data[:-1] + b"\xff"
-    worker.write(data)
-    worker.announce(STEP, len(data), checksum(data))
-    worker.num_read += 1  # Compiled code plans by row, and answers before the ids are read.
-    return worker.answer()
+    return worker.ask(STEP, data[:-1] + b"\xff")
 
 
 @pytest.mark.parametrize(
@@ -234,7 +229,7 @@ def test_a_worker_killed_in_mid_write_frees_its_place_and_memory():
 
 def test_a_plan_that_is_garbled_in_the_region_is_never_used(sidecar, caplog):
     with connect(sidecar.target, config(), transport="shm") as planner:
-        pending, inbox = planner.submit(step(new("a", 1, 0, 1, [1]))), planner._sidecar._stream._link.inbox
+        pending, inbox = planner.submit(step(new("a", 1, 0, 1, [1]))), planner._sidecar._stream._link.boxes.record.inbox
         eventually(lambda: inbox[0] == 1)
         inbox[60] += 1
         assert pending.result().batches[0].slot_mapping.tolist() == [[4]]

@@ -43,7 +43,7 @@ def test_the_graphs_and_padding_counted_are_those_that_the_runner_chose(v2, monk
                 passes[host.graph[0]] += 1
                 padding += host.graph[1] - output.total_num_scheduled_tokens
         session = wrapper.slotwise_observer._session
-        assert (session._config.profile, session._probe._shapes.ran) == (
+        assert (session._config.profile, session._probe._shapes.executed) == (
             "cuda-v2" if v2 else "cuda",
             [(*host.graph[:2], False)],
         )
