@@ -77,22 +77,23 @@ def other_release(version, answer=None):
     server.stop(0).wait()
 
 
-def test_a_sidecar_of_another_protocol_is_not_used(caplog, monkeypatch):
+@pytest.mark.parametrize("version", [0, 2], ids=["unnamed", "later"])
+def test_a_sidecar_of_another_protocol_is_not_used(caplog, monkeypatch, version):
     monkeypatch.setattr(client_side, "_RETRY_INTERVAL_S", 0)
-    with other_release(2) as target:
-        with pytest.raises(ConfigError, match="the sidecar speaks 2, and this worker 1"):
+    with other_release(version) as target:
+        with pytest.raises(ConfigError, match=f"the sidecar speaks {version}, and this worker 1"):
             connect(target, config(), fallback=False)
         with connect(target, config()) as planner:
             for _ in range(3):
                 assert batch(planner, new("a", 1, 0, 1, [1]))["slot_mapping"] == [[4]]
                 planner._sidecar._attaching.join()
             assert not planner.attached
-    assert caplog.text.count("the sidecar speaks 2") == 1
+    assert caplog.text.count(f"the sidecar speaks {version}") == 1
 
 
 @pytest.mark.parametrize("kind", pb.RefusalKind.values())
 def test_a_good_step_that_a_sidecar_refuses_is_planned_all_the_same(kind, caplog):
-    with other_release(0, pb.AttachResponse(refusal={"kind": kind})) as target, connect(target, config()) as planner:
+    with other_release(1, pb.AttachResponse(refusal={"kind": kind})) as target, connect(target, config()) as planner:
         assert planner.attached
         assert batch(planner, new("a", 1, 0, 1, [1]))["slot_mapping"] == [[4]]
         assert (planner.attached, planner._sidecar._alone_since) == (False, 0)

@@ -92,7 +92,7 @@ def test_a_recording_of_an_observed_engine_replays_to_the_same_totals_after_a_ki
     observer.close()
     eventually(lambda: not any(map(is_running, children)))
     (path,), tally = tmp_path.iterdir(), Tally()
-    for plan, recorded in replayed(path):
+    for plan, _ in replayed(path):
         tally.add(plan.stats())
     require_agreement(tally, samples)
     assert json.loads(path.read_text().splitlines()[1])["ran"] == [["NONE", 1, False]]

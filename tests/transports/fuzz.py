@@ -106,7 +106,7 @@ class Follower:
 
 def fuzz(seed, outcomes_by_layout):
     rng = random.Random(seed)
-    config = [plain_config, workloads.random_config, padded.random_config][seed % 3](rng)
+    config = [plain_config, workloads.random_config, workloads.random_config, padded.random_config][seed % 4](rng)
     mirror, follower, verifier = Pipeline(config), Follower(config), Verifier(config)
     outcomes = outcomes_by_layout[type(mirror.layout).__name__]
     with closing(Served(config)) as served:
