@@ -18,6 +18,7 @@ def verify_requests(config: Config, rows: list[Row], batch: Batch) -> None:
     require((batch.graph_mode == "NONE") == has_reason, "reason: must be given exactly when there is no graph")
     equal_array("step_indices", batch.step_indices, "int32", [row.listed_at for row in rows])
     equal("req_ids", batch.req_ids, [row.id for row in rows])
+    require(batch.num_reqs == len(rows), "num_reqs: is not the number of requests in the batch")
     equal_array("discard_mask", batch.discard_mask, "bool", [row.discard for row in rows], rows)
     equal_array("phases", batch.phases, "uint8", [PHASES.index(row.phase) for row in rows], rows)
     fixed_rows = batch.idx_mapping.tolist()
