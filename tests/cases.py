@@ -1,5 +1,7 @@
 """Short ways to write a case. Blocks hold 4 tokens unless a test says otherwise."""
 
+import copy
+
 from slotwise.client import Config, Step, connect
 
 
@@ -32,6 +34,16 @@ def batch(planner, *requests, **fields):
     """The JSON form of the step's one batch."""
     (only,) = planner.plan(step(*requests, **fields)).to_dict()["batches"]
     return only
+
+
+def altered(view, **changes):
+    """A copy of a plan or a batch in which some fields or arrays read otherwise. Its bytes stay as they were."""
+    assert all(hasattr(view, name) for name in changes)
+    other = copy.copy(view)
+    # A subclass can also override properties, such as a padded batch's shape.
+    other.__class__ = type(type(view).__name__, (type(view),), dict.fromkeys(changes))
+    vars(other).update(changes)
+    return other
 
 
 def swapped(order, swaps):

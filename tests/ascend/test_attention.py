@@ -2,7 +2,6 @@
 
 import math
 import random
-from dataclasses import replace
 
 import pytest
 
@@ -10,6 +9,7 @@ from slotwise.analysis.simulator import Simulator
 from slotwise.client import Config, Step, connect
 from tests.ascend.cases import on_every_rank
 from tests.ascend.workloads import random_trace
+from tests.cases import altered
 from tests.commands import needs_torch
 
 pytestmark = needs_torch
@@ -151,6 +151,6 @@ def test_uncompacted_slots_in_a_mixed_batch_corrupt_it(settings):
         """MLA reads the first entries, but only a batch without prefills was compacted."""
         if batch.num_decodes == batch.num_reqs:
             return batch
-        return replace(batch, slot_layout="compacted")
+        return altered(batch, slot_layout="compacted")
 
     assert largest_error(1, as_upstream_did, **settings) > 1

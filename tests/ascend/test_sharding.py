@@ -1,13 +1,12 @@
 """Cases that the vectors lack, and refusals."""
 
-from dataclasses import fields, replace
-
 import numpy as np
 import pytest
 
 from slotwise.client import AscendBatch, Config, ConfigError, StepError, VerificationError, connect, verify
+from slotwise.planner.format import named_items
 from tests.ascend.cases import ascend, on_every_rank, only_batch, planned
-from tests.cases import known, new, step
+from tests.cases import altered, known, new, step
 
 
 @pytest.mark.parametrize("profile", ["cuda", "cuda-v2", "ascend"])
@@ -55,7 +54,7 @@ def test_pad_positions_past_the_model_and_its_blocks_index_nothing():
         ({"pcp_size": 2, "pcp_rank": 2}, "pcp_rank", "outside its group"),
         ({"dcp_rank": 1}, "dcp_rank", "outside its group"),
         ({"dcp_rank": -1}, "dcp_rank", "greater than or equal to 0"),
-        ({"pcp_size": 2, "pcp_split": "vllm"}, "pcp_split", "not supported"),
+        ({"pcp_size": 2, "pcp_split": "vllm"}, "pcp_split", "head_tail"),
         ({"profile": "cuda", "pcp_size": 2}, "pcp_size", "not supported"),
         ({"profile": "gaudi", "dcp_size": 2}, "dcp_size", "no meaning"),
         ({"pcp_size": 2, "order": "sorted"}, "order", "decodes first"),
@@ -110,10 +109,10 @@ REQUESTS = [new("d", 3, 7, 2, [1], draft=1), new("e", 20, 5, 8, [2]), new("p", 4
 
 def assert_caught(plan, **changes):
     with pytest.raises(VerificationError):
-        verify(CONFIG, REQUESTS, replace(plan, batches=[replace(plan.batches[0], **changes)]))
+        verify(CONFIG, REQUESTS, altered(plan, batches=[altered(plan.batches[0], **changes)]))
 
 
-@pytest.mark.parametrize("field", [each.name for each in fields(AscendBatch) if not each.name.startswith("_")])
+@pytest.mark.parametrize("field", [item.name for item in named_items(AscendBatch) if item.in_json])
 def test_the_verifier_catches_any_changed_entry(field):
     plan = planned(CONFIG, *REQUESTS)
     value = getattr(plan.batches[0], field)

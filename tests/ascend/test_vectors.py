@@ -1,6 +1,5 @@
 """Against the recorded output of vllm-ascend's own code, on every rank."""
 
-from dataclasses import replace
 from itertools import count, islice
 
 import numpy as np
@@ -8,7 +7,7 @@ import pytest
 
 from slotwise.client import VerificationError, verify
 from tests.ascend.cases import ascend, on_every_rank, only_batch, planned
-from tests.cases import new
+from tests.cases import altered, new
 from tests.vector_files import each_case
 
 # Upstream 0.13 takes a short prompt or chunk for a decode, which crashed its kernels.
@@ -49,9 +48,9 @@ def requests_of(case):
 
 
 def assert_rejected(config, requests, plan, slots):
-    wrong = replace(plan.batches[0], slot_mapping=np.array([slots], config.slot_dtype))
+    wrong = altered(plan.batches[0], slot_mapping=np.array([slots], config.slot_dtype))
     with pytest.raises(VerificationError, match="slot_mapping"):
-        verify(config, requests, replace(plan, batches=[wrong]))
+        verify(config, requests, altered(plan, batches=[wrong]))
 
 
 @each_case("ascend/cp_slot_mapping")

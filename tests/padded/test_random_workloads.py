@@ -9,8 +9,8 @@ import pytest
 from slotwise.analysis.simulator import Simulator
 from slotwise.analysis.traces import TraceRequest
 from slotwise.client import Config, Step, Verifier, connect
+from slotwise.planner.layouts import layout_of
 from slotwise.planner.layouts.padded.buckets.coverage import find_gaps
-from slotwise.planner.layouts.padded.buckets.largest import largest_arrays
 
 
 def random_config(rng):
@@ -101,7 +101,7 @@ def test_every_token_sees_exactly_its_own_past(seed):
     rng = random.Random(seed)
     config, trace = random_config(rng), random_trace(rng)
     planner, verifier, gaps = connect("embedded", config), Verifier(config), find_gaps(config)
-    most_tokens, most_blocks = largest_arrays(config)
+    largest = layout_of(config).largest_batch
     cache = ["never written"] * (config.num_blocks + 1) * config.kv_groups[0].block_size
     for fields in Simulator(config, trace).steps():
         plan = planner.plan(Step.from_dict(fields))
@@ -110,5 +110,5 @@ def test_every_token_sees_exactly_its_own_past(seed):
             for seen, past in run_on_cache(config, batch, cache, trace):
                 assert sorted(seen, key=str) == sorted(past, key=str)
             assert any(is_in(gap, batch.phase, need_of(config, batch)) for gap in gaps) == bool(batch.bucket_miss)
-            assert batch.positions.size <= most_tokens
-            assert batch.block_list.size <= most_blocks
+            assert batch.positions.size <= largest["rows"] * largest["query"]
+            assert batch.block_list.size <= largest["blocks"]

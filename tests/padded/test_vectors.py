@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 
 from slotwise.client import Config, ConfigError, StepError, read_gaudi_env
+from slotwise.planner.compiler import compiled
+from slotwise.planner.kernel import Pinned, view
 from slotwise.planner.layouts.padded.buckets.file import parse_bucket_file
 from slotwise.planner.layouts.padded.buckets.lookup import decode_shape, fallback_value, prompt_shape
-from slotwise.planner.kernel import entry_point
-from slotwise.planner.layouts.padded.settings import PaddedSettings, padded_settings_of
 from slotwise.planner.layouts.padded.bypass import why_bypass
+from slotwise.planner.layouts.padded.settings import PaddedSettings, padded_settings_of
+from slotwise.planner.shape import REASON_CODES
 from tests.cases import new
 from tests.padded.cases import groups, planned, prefills, settings_of
 from tests.vector_files import each_case
@@ -52,17 +54,16 @@ def test_bucket_file(case, tmp_path):
         assert_same_buckets(from_env(case, VLLM_BUCKETING_FROM_FILE=str(path)), case)
 
 
-@entry_point
-def compiled_lookup(fields, is_prompt, rows, query, blocks):
-    settings = PaddedSettings(*fields)
+def look_up(address: int, is_prompt: bool, rows: int, query: int, blocks: int):
+    settings = view(PaddedSettings, address)
     return prompt_shape(settings, rows, query, blocks) if is_prompt else decode_shape(settings, rows, blocks, 1)
 
 
 @each_case("gaudi/bucket_lookup", lambda case: case["kind"] == "lookup")
 def test_lookup_is_upstreams_wherever_that_covers_the_need(case):
-    fields = tuple(padded_settings_of(Config(**settings_of(case))))
+    settings = Pinned(padded_settings_of(Config(**settings_of(case))))
     for lookup in case["lookups"]:
-        *shape, is_warmed = compiled_lookup(fields, lookup["phase"] == "prompt", *lookup["need"])
+        *shape, is_warmed = compiled(look_up)(settings.address, lookup["phase"] == "prompt", *lookup["need"])
         if lookup["covers"]:
             assert (shape, is_warmed) == (lookup["bucket"], not lookup["fallback"])
         else:  # The vector marks upstream's capping bug.
@@ -186,5 +187,5 @@ def test_graph_bypass(case, rule, revisions):
         graph_mode="FULL" if given["lazy_mode"] and not given["enforce_eager"] else "NONE",
         graph_bypass=rule,
     )
-    reason = why_bypass(config, case["shape"], case["phase"] == "decode")
+    reason = REASON_CODES[why_bypass(padded_settings_of(config), case["shape"], case["phase"] == "decode")]
     assert {case["bypass"][revision] is not False for revision in revisions} == {reason is not None}

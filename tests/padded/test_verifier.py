@@ -1,12 +1,11 @@
 """The verifier catches corrupted padded plans."""
 
-from dataclasses import fields, replace
-
 import numpy as np
 import pytest
 
 from slotwise.client import PaddedBatch, VerificationError, verify
-from tests.cases import new
+from slotwise.planner.format import named_items
+from tests.cases import altered, new
 from tests.padded.cases import LLAMA_8B, gaudi, planned
 
 SETTINGS = {"max_prefill_batch_size": 4, "num_spec_tokens": 1, **LLAMA_8B}
@@ -17,13 +16,13 @@ REQUESTS = [
     new("q", 9, 0, 2, [12]),
     new("e", 7, 6, 2, [9, 2], draft=1),
 ]
-ARRAYS = [field.name for field in fields(PaddedBatch) if field.type.startswith(("Int", "UInt", "Bools", "NDArray"))]
+ARRAYS = [item.name for item in named_items(PaddedBatch) if item.ndim]
 
 
 def assert_caught(config, plan, at, match=None, requests=REQUESTS, **changes):
-    batches = [replace(batch, **changes) if index == at else batch for index, batch in enumerate(plan.batches)]
+    batches = [altered(batch, **changes) if index == at else batch for index, batch in enumerate(plan.batches)]
     with pytest.raises(VerificationError, match=match):
-        verify(config, requests, replace(plan, batches=batches))
+        verify(config, requests, altered(plan, batches=batches))
 
 
 @pytest.mark.parametrize("field", ARRAYS)
@@ -58,6 +57,7 @@ def test_a_changed_contiguous_list_is_caught():
         {"phase": "decode"},
         {"shape": (1, 8, 4)},
         {"num_tokens": 3},
+        {"num_reqs": 9},
     ],
     ids=lambda changes: next(iter(changes)),
 )
@@ -73,7 +73,7 @@ def test_a_wrong_launch_order_is_caught(launched, match):
     config = gaudi(**SETTINGS)
     plan = planned(config, *REQUESTS)
     with pytest.raises(VerificationError, match=match):
-        verify(config, REQUESTS, replace(plan, batches=[plan.batches[at] for at in launched]))
+        verify(config, REQUESTS, altered(plan, batches=[plan.batches[at] for at in launched]))
 
 
 @pytest.mark.parametrize(
@@ -98,4 +98,4 @@ def test_a_count_under_the_wrong_label_is_caught(field):
     plan = planned(config, *REQUESTS)
     first, *rest = getattr(plan.counts, field)
     with pytest.raises(VerificationError, match=f"counts.{field}"):
-        verify(config, REQUESTS, replace(plan, counts=plan.counts._replace(**{field: (*rest, first)})))
+        verify(config, REQUESTS, altered(plan, counts=plan.counts._replace(**{field: (*rest, first)})))

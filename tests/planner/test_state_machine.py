@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
 from slotwise.client import Config, Step, StepError, Verifier, agree, connect, dispatch
-from slotwise.planner.core import Pipeline
-from slotwise.planner.requests.fixed_rows import FixedRows
-from slotwise.wire.packed import pack_plan, pack_snapshot, pack_step, unpack_plan, unpack_snapshot, unpack_step
+from slotwise.planner.core import Pipeline, read_plan
+from slotwise.planner.requests.snapshot import restore_snapshot, take_snapshot
 from tests.cases import known
 
 MAX_NUM_SEQS, MAX_SCHEDULED, MAX_MODEL_LEN = 7, 9, 64
@@ -57,7 +56,7 @@ class Worker(RuleBasedStateMachine):
         limits = {"max_num_batched_tokens": MAX_NUM_SEQS * MAX_SCHEDULED, "max_model_len": MAX_MODEL_LEN}
         self.config = Config(**fields, **limits, num_blocks=10**6, max_num_seqs=MAX_NUM_SEQS, max_tracked_requests=9)
         self.planner, self.verifier = connect("embedded", self.config), Verifier(self.config)
-        self.roster, self.sidecar = Roster(self.config), Pipeline(self.config)
+        self.mirror, self.sidecar = Pipeline(self.config), Pipeline(self.config)
         self.blocks = count(1)
         self.tables, self.drafts, self.order = {}, {}, []
 
@@ -97,9 +96,9 @@ class Worker(RuleBasedStateMachine):
 
     @rule()
     def restart_the_sidecar(self):
-        packed = pack_snapshot(self.sidecar.state.snapshot())
+        packed = take_snapshot(self.sidecar.state)
         self.sidecar = Pipeline(self.config)
-        self.sidecar.restore(unpack_snapshot(packed, self.config))
+        restore_snapshot(self.sidecar.state, packed)
 
     def draw_request(self, draw, req_id, decode):
         config = self.config
@@ -125,11 +124,14 @@ class Worker(RuleBasedStateMachine):
         return request | {"block_ids" if replaces else "new_block_ids": added}
 
     def through_the_wire(self, step):
-        delta, number = self.roster.resolve(step), self.sidecar.state.num_steps
-        _, received = unpack_step(pack_step(number, delta), self.config, self.sidecar.state.req_ids)
-        packed = pack_plan(number, self.sidecar.plan(received))
-        self.roster.commit(delta)
-        return unpack_plan(packed, self.config, number, delta, None)
+        delta = self.mirror.resolve(step)
+        sent = bytearray(bytes(delta))
+        outcome = self.sidecar.run(sent)
+        self.sidecar.require_planned(sent, outcome)
+        packed = bytearray(bytes(self.sidecar.result(sent, outcome)))
+        plan = self.mirror.follow(delta, packed)
+        assert read_plan(self.mirror.layout, delta, packed).to_dict() == plan.to_dict()
+        return plan
 
     def check_block_tables(self, batch, requests):
         pad_request = {"num_computed_tokens": 0, "block_ids": [[] for _ in self.config.kv_groups]}

@@ -1,12 +1,10 @@
 """The verifier catches corrupted plans."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 
 from slotwise.client import VerificationError, Verifier, connect, verify
-from tests.cases import config, known, new, step
+from tests.cases import altered, config, known, new, step
 
 CONFIG = config(kv_groups=[{"block_size": 4}, {"block_size": 8}], num_spec_tokens=1, graph_mode="FULL")
 REQUESTS = [new("p", 2, 0, 2, [9], [1]), new("d", 5, 6, 2, [3, 7], [4], draft=1), new("e", 10, 3, 3, [5, 2], [6])]
@@ -33,7 +31,7 @@ def planned(settings=CONFIG, requests=REQUESTS):
 
 
 def assert_caught(plan, match=None, settings=CONFIG, requests=REQUESTS, **changes):
-    corrupt = dataclasses.replace(plan, batches=[dataclasses.replace(plan.batches[0], **changes)])
+    corrupt = altered(plan, batches=[altered(plan.batches[0], **changes)])
     with pytest.raises(VerificationError, match=match):
         verify(settings, requests, corrupt)
 
@@ -106,7 +104,7 @@ def test_two_tokens_in_one_slot_are_caught_even_if_the_plan_follows_the_tables()
 def test_a_corrupted_plan_is_caught(corrupt):
     plan = planned()
     with pytest.raises(VerificationError):
-        verify(CONFIG, REQUESTS, dataclasses.replace(plan, **corrupt(plan)))
+        verify(CONFIG, REQUESTS, altered(plan, **corrupt(plan)))
 
 
 def second_step(requests, **settings):
@@ -121,7 +119,7 @@ def second_step(requests, **settings):
 def test_wrong_swaps_are_caught(corrupt):
     verifier, fields, plan = second_step([known("a", 0, 2), known("b", 2, 1), known("c", 2, 3)])
     with pytest.raises(VerificationError, match="swaps"):
-        verifier.check(fields, dataclasses.replace(plan, swaps=corrupt(plan.swaps)))
+        verifier.check(fields, altered(plan, swaps=corrupt(plan.swaps)))
 
 
 @pytest.mark.parametrize("order", ["four_region", "none"])
@@ -129,7 +127,7 @@ def test_a_needless_move_is_caught_even_with_matching_swaps(order):
     requests = [known(req_id, 2, 1) for req_id in "bac"]
     verifier, fields, _ = second_step(requests, order=order)
     whole = [new(req_id, 1, 2, 1, [block]) for req_id, block in zip("bac", [2, 1, 3], strict=True)]
-    moved = dataclasses.replace(planned(config(order=order), whole), swaps=np.array([[0, 1]]))
+    moved = altered(planned(config(order=order), whole), swaps=np.array([[0, 1]]))
     with pytest.raises(VerificationError, match="not where the persistent batch has them"):
         verifier.check(fields, moved)
 

@@ -62,6 +62,16 @@ def cut_to(stored, value):
     return value
 
 
+def digest_as_stored(plan):
+    """The last word of a flat batch's header was unused then. It now says whether the batch is a uniform decode."""
+    data = bytearray(plan)
+    if (start := data.find(b"sw1flat.")) >= 0:
+        last_word = slice(start + 36, start + 40)
+        assert int.from_bytes(data[last_word], "little") in (0, 1)
+        data[last_word] = bytes(4)
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
 @pytest.fixture
 def run(monkeypatch):
     """The command's output. It runs in this process, since a new one for each file would load the kernels again."""
@@ -105,7 +115,7 @@ def test_packed_steps_get_the_same_packed_plans(sidecar, name):
     with grpc.insecure_channel(sidecar.target) as channel:
         opened, *answers = PlannerServiceStub(channel).Attach(iter(requests), timeout=60)
     assert opened.HasField("opened"), opened
-    digests = [hashlib.sha256(each.plan).hexdigest()[:16] if each.plan else str(each) for each in answers]
+    digests = [digest_as_stored(each.plan) if each.plan else str(each) for each in answers]
     assert_same_steps(digests, [each["plan"] for each in ATTACH[name]])
 
 
