@@ -1,6 +1,8 @@
 """Generating under limits so tight that all that can go wrong with an index has its chance."""
 
 from slotwise.client import Config, connect
+from slotwise.planner.core import Pipeline
+from slotwise.planner.requests.delta import RUNNING
 
 TIGHT = {
     "kv_groups": [{"block_size": 8}],
@@ -17,14 +19,17 @@ class Witness:
     def __init__(self, planner):
         self._planner, self.config, self.fixed_row = planner, planner.config, planner.fixed_row
         self._known, self.seen = set(), set()
+        self._reader = Pipeline(self.config)  # A step keeps its columns packed, and a delta shows them.
 
     def plan(self, step):
         plan = self._planner.plan(step)
+        delta = self._reader.resolve(step)
+        self._reader.plan(delta)
         for index, req_id in enumerate(step.req_ids):
-            is_admitted = step.num_prompt_tokens is not None and step.num_prompt_tokens[index] > 0
-            if req_id not in self._known and step.num_computed_tokens[index]:
+            is_admitted = delta.admission[index] != RUNNING
+            if req_id not in self._known and delta.num_computed_tokens[index]:
                 self.seen.add("prefix hit")
-            if req_id in self._known and is_admitted and step.num_output_tokens[index]:
+            if req_id in self._known and is_admitted and delta.num_output_tokens[index]:
                 self.seen.add("preemption")
             self._known.add(req_id)
         found = {
