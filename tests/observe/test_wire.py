@@ -41,7 +41,7 @@ def message(int32s=INT32S, count=1, restart=False, **fields):
         (message(num_prompt_tokens=[]), "notes_json"),
         (message(num_new_blocks=[-1]), "notes_json"),
         (message(num_new_blocks=[1, 1]), "notes_json"),
-        (message(num_draft_tokens=[]), "num_draft_tokens"),
+        (message(num_draft_tokens=[]), "notes_json"),
         (message(arrivals=[], num_prompt_tokens=[]), "id"),
         (message(added=["x" * 513]), "id"),
     ],
@@ -63,15 +63,18 @@ def test_the_sidecar_gets_the_step_that_the_scheduler_made_in_any_order_and_afte
     for number, fields in enumerate(random_steps(rng, settings)):
         if number == 0 or rng.random() < 0.1:
             requests.forget_what_was_sent()
-            follower, pipeline = StepFollower(settings), Pipeline(settings)
+            follower, pipeline = StepFollower(len(settings.kv_groups)), Pipeline(settings)
         if rng.random() < 0.2:
             rng.shuffle(fields["requests"])
         int32s, parts = requests.take(scheduler_output(fields, prompts))
         (note,) = read_notes(json.loads(json.dumps([(number, *parts, [])])))
-        delta, rest = follower.read(note, read_int32s(int32s))
+        step, rest = follower.read(note, read_int32s(int32s))
+        delta = pipeline.resolve(step)
         found, expected = pipeline.plan(delta), whole.plan(Step.from_dict(fields))
-        assert (list(delta.req_ids), len(rest)) == ([each["id"] for each in fields["requests"]], 0)
-        assert (found.counts, slots_of(found)) == (expected.counts, slots_of(expected))
+        assert list(delta.req_ids) == [each["id"] for each in fields["requests"]]
+        assert len(rest) == 0
+        assert found.counts == expected.counts
+        assert slots_of(found) == slots_of(expected)
 
 
 def slots_of(plan):
