@@ -9,7 +9,7 @@ from slotwise.analysis.simulator import Simulator
 from slotwise.analysis.traces import TraceRequest
 from slotwise.cli import app
 from slotwise.client import Config
-from slotwise.planner.counts import FlatPass, Outline
+from slotwise.planner.counts import PassStats, StepStats
 from slotwise.stats.shapes import ShapeHistogram
 
 LIMITS = {"kv_groups": [{"block_size": 16}], "max_num_seqs": 16, "max_num_batched_tokens": 256, "max_model_len": 512}
@@ -45,12 +45,17 @@ def write_recording(path, settings, requests):
     return write_json(path, {"version": 1, "config": config.to_dict()}, *Simulator(config, requests).steps())
 
 
+def flat_step(tokens, uniform, reason=None):
+    need = 1, tokens, 0
+    return StepStats(None, [PassStats("NONE" if reason else "FULL", reason, 1, tokens, need, need, uniform)], 0, list)
+
+
 def flat_load(config, needs):
     """`needs` maps (tokens, whether a uniform decode) to a number of steps."""
     histogram = ShapeHistogram(config)
     for (tokens, uniform), count in needs.items():
         for _ in range(count):
-            histogram.add(Outline(None, [FlatPass("FULL", None, 1, tokens, tokens, uniform)], 0, list))
+            histogram.add(flat_step(tokens, uniform))
     return histogram
 
 

@@ -6,14 +6,13 @@ from itertools import product
 import numpy as np
 import pytest
 
+from slotwise.analysis.tuning.bucket_tuner import lookup_of
 from slotwise.analysis.tuning.buckets import fit_decode_buckets, fit_prompt_buckets
-from slotwise.analysis.tuning.fit import with_shapes
+from slotwise.analysis.tuning.fit import with_shapes, worst_padding
 from slotwise.analysis.tuning.placement import Plane
-from slotwise.analysis.tuning.score import lookup_of
-from slotwise.analysis.tuning.worst import worst_padding
 from slotwise.client import Config
+from slotwise.planner.counts import PassStats, StepStats
 from slotwise.planner.layouts.padded.buckets.coverage import find_gaps
-from slotwise.planner.counts import Outline, PaddedPass
 from slotwise.stats.shapes import ShapeHistogram
 from tests.tuning.loads import GAUDI
 
@@ -21,8 +20,8 @@ from tests.tuning.loads import GAUDI
 def load_of(config, prompts, decodes):
     histogram = ShapeHistogram(config)
     for phase, need in [*(("prefill", each) for each in prompts), *(("decode", each) for each in decodes)]:
-        only = PaddedPass("FULL", None, need[0], need[0] * need[1], phase, need, need, need[2], False, False)
-        histogram.add(Outline(None, [only], 0, list))
+        only = PassStats("FULL", None, need[0], need[0] * need[1], need, need, phase=phase, num_blocks=need[2])
+        histogram.add(StepStats(None, [only], 0, list))
     return histogram
 
 

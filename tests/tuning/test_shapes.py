@@ -4,9 +4,10 @@ import random
 import pytest
 
 from slotwise.planner.config import Config
+from slotwise.planner.counts import PassStats, StepStats
 from slotwise.planner.errors import FileError
-from slotwise.planner.counts import FlatPass, Outline, PaddedPass
 from slotwise.stats.shapes import ShapeHistogram, read_shapes_document, shapes_document
+from tests.tuning.loads import flat_step
 
 GAUDI = Config(profile="gaudi", num_blocks=6000, max_model_len=16384)
 
@@ -14,10 +15,9 @@ GAUDI = Config(profile="gaudi", num_blocks=6000, max_model_len=16384)
 def decodes(config, needs, **options):
     histogram = ShapeHistogram(config, **options)
     for rows, blocks in needs:
-        only = PaddedPass(
-            "FULL", None, rows, rows, "decode", (rows, 1, blocks), (rows, 1, blocks), blocks, False, False
-        )
-        histogram.add(Outline(None, [only], 0, list))
+        need = rows, 1, blocks
+        only = PassStats("FULL", None, rows, rows, need, need, phase="decode", num_blocks=blocks)
+        histogram.add(StepStats(None, [only], 0, list))
     return histogram
 
 
@@ -47,7 +47,7 @@ def test_it_stays_bounded_under_a_config_with_a_bucket_for_every_need():
 def test_flat_passes_are_kept_apart_by_the_graphs_that_can_take_them():
     histogram = ShapeHistogram(Config(num_blocks=64))
     for reason, tokens, uniform in [(None, 3, True), (None, 3, False), ("attention_state", 5, False), (None, 0, True)]:
-        histogram.add(Outline(None, [FlatPass("NONE" if reason else "FULL", reason, 1, tokens, 8, uniform)], 0, list))
+        histogram.add(flat_step(tokens, uniform, reason))
     assert histogram.to_dict()["needs"] == {
         "uniform": [[1, 3, 0, 1, 1, 3, 0]],
         "general": [[1, 3, 0, 1, 1, 3, 0]],
@@ -55,14 +55,14 @@ def test_flat_passes_are_kept_apart_by_the_graphs_that_can_take_them():
     }
 
 
-def test_the_document_has_one_histogram_for_each_config_and_reads_back():
+def test_merged_histograms_read_back_from_their_document():
     twin, other = (GAUDI.model_copy(update=change) for change in ({"engine_id": "b", "rank": 1}, {"model": "other"}))
     workers = [decodes(GAUDI, [(2, 9)]), decodes(twin, [(2, 9), (3, 9)]), decodes(other, [(1, 1)])]
+    workers[0].merge(workers.pop(1))
     first, second = read_shapes_document(json.loads(json.dumps(shapes_document(workers))))
 
     assert (first.config, first.steps, second.config) == (GAUDI, 3, other)
     assert first.cells("decode") == [(2, 1, 9, 2, 4, 4, 18), (3, 1, 9, 1, 3, 3, 9)]
-    assert workers[0].steps == 1
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,6 @@ import pytest
 from slotwise.analysis.files import read_lines
 from slotwise.analysis.recording import Recording
 from slotwise.client import Config, connect
-from slotwise.planner.counts import outline_of
 from slotwise.stats.tally import Tally
 from tests.commands import ROOT
 from tests.tuning.loads import (
@@ -40,7 +39,7 @@ def later_half_planned(path, config):
         for index, (_, _, step) in enumerate(recording.steps()):
             plan = planner.plan(step)
             if index >= len(recording) // 2:
-                tally.add(outline_of(plan, config))
+                tally.add(plan.stats())
     return tally
 
 

@@ -1,10 +1,8 @@
 """Steps to draw, and ways to read what was drawn."""
 
 import re
-from types import SimpleNamespace
 
 from slotwise.client import connect
-from slotwise.planner.counts import outline_of
 from tests.cases import new, step
 
 HOSTILE = (
@@ -14,9 +12,9 @@ HOSTILE = (
 )
 
 
-def outline(config, *requests, **fields):
+def stats_of(config, *requests, **fields):
     with connect("embedded", config) as planner:
-        return outline_of(planner.plan(step(*requests, **fields)), config)
+        return planner.plan(step(*requests, **fields)).stats()
 
 
 def prompt(req_id="a", length=3, first_block=1):
@@ -24,9 +22,13 @@ def prompt(req_id="a", length=3, first_block=1):
     return new(req_id, length, 0, length, list(range(first_block, first_block - -length // 4)))
 
 
-def worker(worker_id, config, **fields):
-    defaults = {"mode": "drive", "peer": "unix:", "warnings": (), "last_refusal": None, "latest": None, "num_steps": 0}
-    return SimpleNamespace(worker_id=worker_id, config=config, **(defaults | fields))
+class Worker:
+    """What the page reads of a worker."""
+
+    mode, peer, warnings, last_refusal, latest, num_steps = "drive", "unix:", (), None, None, 0
+
+    def __init__(self, fleet, config, worker_id=0, **fields):
+        vars(self).update(fields, worker_id=worker_id, config=config, group=fleet.join(config, self))
 
 
 def part(html, element_id):

@@ -8,8 +8,7 @@ import pytest
 
 from slotwise.analysis.simulator import Simulator
 from slotwise.client import Config, Step, connect
-from slotwise.planner.counts import PHASES
-from slotwise.planner.counts import FlatPass, outline_of
+from slotwise.planner.counts import PHASES, PassStats
 from slotwise.planner.layouts.flat.dispatcher import dispatch
 from slotwise.stats.tally import Tally
 from slotwise.views import activity as activities
@@ -23,7 +22,7 @@ from slotwise.views.usage import usage_of
 from tests.ascend import workloads as flat
 from tests.cases import config, new
 from tests.padded import test_random_workloads as padded
-from tests.views.pages import outline, part, prompt
+from tests.views.pages import part, prompt, stats_of
 
 
 def tokens_drawn(drawing):
@@ -45,20 +44,25 @@ def test_views_agree_with_the_plans_of_random_workloads(layout, seed):
     with connect("embedded", settings) as planner:
         for fields in Simulator(settings, layout.random_trace(rng)).steps():
             plan = planner.plan(Step.from_dict(fields))
-            outlined = outline_of(plan, settings)
-            activity.add(outlined)
-            tally.add(outlined)
+            stats = plan.stats()
+            activity.add(stats)
+            tally.add(stats)
             paddings.append(sum(plan.counts.padding_tokens))
             for batch in plan.batches:
                 kind = getattr(batch, "phase", "flat")
                 warmed[kind] += not (batch.reason if kind == "flat" else batch.bucket_miss)
             if len(plan.batches) <= MAX_PASSES:
-                drawn = sum(map(tokens_drawn, picture_of(outlined, settings).drawings), Counter())
+                drawn = sum(map(tokens_drawn, picture_of(stats, settings).drawings), Counter())
                 assert drawn == Counter(dict(zip(PHASES, plan.counts.tokens, strict=True)), padding=paddings[-1])
 
-    left_out = {"swaps", "batch_rows", "batch_tokens", "padding_ratio"}
-    for name in vars(tally).keys() - left_out:
-        assert getattr(activity.tally, name) == getattr(tally, name), name
+    copied = activity.copy().tally
+    for name in ("steps", "tokens", "kv_blocks", "padding_tokens", "padding_kv_blocks", "bucket_misses"):
+        assert getattr(copied, name) == getattr(tally, name), name
+    for name in ("forward_passes", "decode_batch_tokens", "decodes_without_graph", "over_budget", "swaps"):
+        assert getattr(copied, name) == getattr(tally, name), name
+    for name in ("batch_rows", "batch_tokens", "padding_ratio"):
+        assert vars(getattr(copied, name)) == vars(getattr(tally, name)), name
+    assert sum(tally.padding_tokens.values()) == sum(paddings)
     assert sum(activity.most_padded.counts.padding_tokens) == max(paddings)
     for usage in usage_of(activity):
         chips = [chip for _, line in usage.lines for chip in line]
@@ -84,7 +88,7 @@ def test_sizes_are_used_unused_or_missed():
     settings = config(capture_sizes=[2, 4, 8])
     activity = Activity(settings)
     for length in (3, 3, 4, 9, 13):
-        activity.add(outline(settings, prompt(length=length)))
+        activity.add(stats_of(settings, prompt(length=length)))
     html = render_report(activity, "sizes")
     assert re.findall(r'<span class="(hot|unused|missed)"[^>]*>(.*?)<', html) == [
         ("unused", "2"),
@@ -101,10 +105,12 @@ def two_lists_activity(graph_mode):
     """With one draft: decodes of 1, 3, 3 and 5 requests, and prompts of 6 and 20 tokens."""
     lists = {"prefill_cudagraph_capture_token_sizes": [8, 16], "decode_cudagraph_capture_request_sizes": [2, 4]}
     settings = config(profile="cuda-v2", num_spec_tokens=1, max_num_seqs=8, graph_mode=graph_mode, **lists)
-    activity, step = Activity(settings), outline(settings, prompt())
+    activity, step = Activity(settings), stats_of(settings, prompt())
     for tokens, uniform in (2, True), (6, True), (6, True), (10, True), (6, False), (20, False):
         shape = dispatch(settings, tokens, uniform)
-        ran = FlatPass(shape.graph_mode, shape.reason, 1, tokens, shape.num_tokens_after_padding, uniform)
+        ran = PassStats(
+            shape.graph_mode, shape.reason, 1, tokens, (1, tokens, 0), (1, shape.num_tokens_after_padding, 0), uniform
+        )
         activity.add(step._replace(passes=[ran]))
     return activity
 
@@ -137,9 +143,9 @@ def test_decode_sizes_are_drawn_in_requests_and_their_padding_in_tokens():
 def test_an_idle_data_parallel_rank_is_all_padding(profile):
     settings = config(profile=profile, capture_sizes=[4])
     activity = Activity(settings)
-    activity.add(outline(settings))
+    activity.add(stats_of(settings))
     assert part(render_report(activity, "idle"), "summary").startswith("No steps yet")
-    activity.add(outline(settings, agreed={"num_tokens": 4, "graph_mode": "FULL"}))
+    activity.add(stats_of(settings, agreed={"num_tokens": 4, "graph_mode": "FULL"}))
     html = render_report(activity, "idle")
     assert part(html, "cause-data_parallel").endswith("4 100.0%")
     assert "4 tokens for 0 requests" in part(html, "most-padded")
@@ -150,7 +156,7 @@ def test_shapes_past_the_limit_are_counted_and_not_kept(monkeypatch):
     settings = config(profile="gaudi", bucketing={"strategy": "none"})
     activity = Activity(settings)
     for length in (2, 3, 5, 2, 6):
-        activity.add(outline(settings, prompt(length=length)))
+        activity.add(stats_of(settings, prompt(length=length)))
     assert {shape: use[0] for shape, use in activity.uses["prefill"].missed.items()} == {(1, 2, 0): 2, (1, 3, 0): 1}
     assert "leave out 2 passes" in render_report(activity, "many")
 
@@ -160,7 +166,7 @@ def test_a_huge_step_is_drawn_in_few_boxes(profile):
     limits = {"max_num_seqs": 2048, "max_num_batched_tokens": 2**15, "max_model_len": 64, "num_blocks": 5000}
     settings = Config(profile=profile, order="none", kv_groups=[{"block_size": 16}], **limits)
     requests = [new(f"r{n}", 8, *((8, 1) if n % 2 else (0, 8)), [n + 1]) for n in range(2048)]
-    picture = picture_of(outline(settings, *requests), settings)
+    picture = picture_of(stats_of(settings, *requests), settings)
     assert (picture.real, picture.num_passes) == (9 * 1024, 1 if profile == "cuda" else 1025)
     assert sum(len(drawing.boxes) for drawing in picture.drawings) < 150
     assert tokens_drawn(picture.drawings[-1])["decode"] == 1024
@@ -183,7 +189,7 @@ def test_history_shows_when_the_padding_was():
     settings = config(capture_sizes=[4])
     activity = Activity(settings, window_s=900)
     for at_s, length in ((0, 4), (1, 2), (1.5, 4), (3, 2)):
-        activity.add(outline(settings, prompt(length=length)), at_s)
+        activity.add(stats_of(settings, prompt(length=length)), at_s)
     chart = history_of(activity).charts["Padding, of tokens run"]
     assert chart.y_ticks[-1].label == "60%"
     heights = [round(0.6 * (100 - float(y))) for y in re.findall(r"V([\d.]+)h", chart.areas["graph"])]

@@ -17,7 +17,7 @@ from slotwise.views.activity import Activity
 from tests.cases import config, new, step
 from tests.commands import eventually
 from tests.views.browser import chromium, needs_browser, requested, resize, texts
-from tests.views.pages import HOSTILE, outline, prompt
+from tests.views.pages import HOSTILE, prompt, stats_of
 
 pytestmark = needs_browser
 
@@ -144,7 +144,7 @@ def test_the_page_and_a_report_in_one_browser(tmp_path):
     with chromium() as browser:
         settings, path = config(profile="gaudi"), tmp_path / "report.html"
         activity = Activity(settings)
-        activity.add(outline(settings, *(prompt(req_id, 3, block) for block, req_id in enumerate(HOSTILE))))
+        activity.add(stats_of(settings, *(prompt(req_id, 3, block) for block, req_id in enumerate(HOSTILE))))
         write_report(path, activity, HOSTILE[1], HOSTILE)
         browser.get(path.as_uri())
         assert (texts(browser, "h1 span"), texts(browser, ".requests code")) == ([HOSTILE[1]], [*HOSTILE])

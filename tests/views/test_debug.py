@@ -8,14 +8,26 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
+import pytest
+
 from slotwise.client import connect
 from slotwise.server.debug import MAX_WORKERS_DRAWN, Debug
-from slotwise.server.groups import MAX_RETIRED
+from slotwise.server.groups import MAX_RETIRED, Fleet
 from slotwise.server.renderings import Renderings
 from slotwise.stats.shapes import read_shapes_document
 from tests.cases import config, step
 from tests.commands import eventually
-from tests.views.pages import outline, part, prompt, worker
+from tests.views.pages import Worker, part, prompt, stats_of
+
+
+@pytest.fixture
+def fleet():
+    return Fleet()
+
+
+@pytest.fixture
+def debug(fleet):
+    return Debug(fleet)
 
 
 def page(debug, *workers, number=None):
@@ -26,52 +38,55 @@ def steps_by_model(debug):
     return {each.config.model: each.steps for each in read_shapes_document(json.loads(debug.shapes()))}
 
 
-def test_workers_that_differ_only_in_identity_share_a_histogram():
-    debug = Debug()
+def test_workers_that_differ_only_in_identity_share_a_histogram(fleet, debug):
     for fields in ({"engine_id": "a"}, {"engine_id": "b", "rank": 3}, {"model": "other"}):
-        settings = config(**fields)
-        debug.add(settings, outline(settings, prompt()))
-    debug.prepare(config(model="idle"))
+        Worker(fleet, config(**fields)).group.add(stats_of(config(), prompt()))
+    Worker(fleet, config(model="idle"))
     assert steps_by_model(debug) == {"": 2, "other": 1}
 
 
-def test_the_latest_configs_outlive_their_workers_and_attached_ones_always_stay():
-    debug, attached = Debug(), config(model="attached")
-    outlined = outline(config(), prompt())
-    debug.add(attached, outlined)
+def test_totals_keep_the_steps_of_groups_that_are_forgotten(fleet):
+    for number in range(2 * MAX_RETIRED):
+        Worker(fleet, config(model=str(number))).group.add(stats_of(config(), prompt()))
+    assert len(fleet.groups()) == MAX_RETIRED
+    assert fleet.totals().tokens["prefill"] == 3 * 2 * MAX_RETIRED
+
+
+def test_the_latest_configs_outlive_their_workers_and_attached_ones_always_stay(fleet, debug):
+    attached, stats = Worker(fleet, config(model="attached")), stats_of(config(), prompt())
+    attached.group.add(stats)
     for number in range(3 * MAX_RETIRED):
-        debug.add(config(model=str(number)), outlined)
+        Worker(fleet, config(model=str(number))).group.add(stats)
     assert set(steps_by_model(debug)) == {"attached", *map(str, range(2 * MAX_RETIRED, 3 * MAX_RETIRED))}
     assert "no longer has the config" in page(debug, number=2)
 
 
-def test_nothing_keeps_the_plan_of_a_worker_that_has_left():
-    debug, settings = Debug(), config()
-    debug.add(settings, outline(settings, prompt("kept-as-text")))
-    held = weakref.ref(settings)
-    del settings
+def test_nothing_keeps_the_plan_of_a_worker_that_has_left(fleet, debug):
+    stats = stats_of(config(), prompt("kept-as-text"))
+    Worker(fleet, config()).group.add(stats)
+    held = weakref.ref(stats.rows.__self__)
+    del stats
     gc.collect()
     assert held() is None
     assert "kept-as-text" in part(page(debug), "most-padded")
 
 
-def test_the_latest_step_is_of_the_worker_that_ran_last():
-    debug = Debug()
-    workers = [worker(number, config(engine_id=str(number)), mode="observe") for number in (1, 2, 3)]
+def test_the_latest_step_is_of_the_worker_that_ran_last(fleet, debug):
+    workers = [Worker(fleet, config(engine_id=str(number)), number, mode="observe") for number in (1, 2, 3)]
     assert part(page(debug, *workers), "summary").startswith("No steps yet")
     for each in (workers[0], workers[2], workers[1]):
-        each.latest = outline(each.config, prompt(f"of-{each.worker_id}"))
-        debug.add(each.config, each.latest)
+        each.latest = stats_of(each.config, prompt(f"of-{each.worker_id}"))
+        each.group.add(each.latest)
     html = page(debug, *workers)
     assert re.match(r"Latest step worker 2: 3 real \+ 1 padding .* of-2", part(html, "latest"))
     assert part(html, "worker-2").startswith("2 observed")
 
 
-def test_a_page_stays_small_with_many_workers_and_buckets():
+def test_a_page_stays_small_with_many_workers_and_buckets(fleet, debug):
     buckets = list(product(range(1, 129), [1], range(1, 129)))
-    debug, settings = Debug(), config(profile="gaudi", decode_buckets=buckets)
-    debug.add(settings, outline(settings, prompt()))
-    workers = [worker(n, config(model=f"{n}{'m' * 500}") if n else settings) for n in range(128)]
+    settings = config(profile="gaudi", decode_buckets=buckets)
+    Worker(fleet, settings).group.add(stats_of(settings, prompt()))
+    workers = [Worker(fleet, config(model=f"{n}{'m' * 500}") if n else settings, n) for n in range(128)]
     workers[-1].last_refusal = "no " * 10_000
     html = page(debug, *workers)
     assert len(html) < 70_000
@@ -80,13 +95,13 @@ def test_a_page_stays_small_with_many_workers_and_buckets():
     assert "0 used, 16,384 unused" in part(html, "shapes-decode")
 
 
-def test_steps_from_many_threads_are_all_counted_while_pages_are_drawn():
-    debug, outlined = Debug(), outline(config(), prompt())
+def test_steps_from_many_threads_are_all_counted_while_pages_are_drawn(fleet, debug):
+    stats = stats_of(config(), prompt())
 
     def run(number):
-        settings = config(engine_id=str(number))
+        worker = Worker(fleet, config(engine_id=str(number)))
         for _ in range(2000):
-            debug.add(settings, outlined)
+            worker.group.add(stats)
 
     with ThreadPoolExecutor(4) as pool:
         running = [pool.submit(run, number) for number in range(4)]

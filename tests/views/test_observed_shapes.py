@@ -3,8 +3,6 @@
 import pytest
 
 from slotwise.planner.core import Pipeline
-from slotwise.planner.ran import Reality
-from slotwise.planner.requests.fixed_rows import FixedRows
 from slotwise.views.activity import Activity
 from slotwise.views.render import render_report
 from slotwise.views.usage import usage_of
@@ -21,9 +19,9 @@ from tests.cases import config, new, step
 )
 def test_a_shape_past_the_last_warmed_one_is_drawn(settings, ran, num_used):
     settings = config(**settings)
-    expected = Pipeline(settings).outline(Roster(settings).resolve(step(new("a", 3, 3, 1, [1]))))
-    reality, activity = Reality(settings), Activity(settings)
-    activity.add(reality.correct(expected, reality.runs.validate_python([ran]))[0])
+    pipeline, activity = Pipeline(settings), Activity(settings)
+    expected = pipeline.plan(pipeline.resolve(step(new("a", 3, 3, 1, [1])))).stats()
+    activity.add(pipeline.layout.as_executed(expected, pipeline.layout.executed_passes.validate_python([ran]))[0])
     usage = usage_of(activity)[-1]
     assert (usage.num_used, usage.num_missed, usage.costliest[0].passes) == (num_used, 0, 1)
     assert "Observed" in render_report(activity, "Observed")

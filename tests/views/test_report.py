@@ -10,7 +10,7 @@ from slotwise.client import ConfigError
 from slotwise.views.activity import Activity
 from tests.cases import config
 from tests.commands import slotwise
-from tests.views.pages import outline, part, prompt
+from tests.views.pages import part, prompt, stats_of
 
 
 def test_a_report_has_the_replays_figures_over_simulated_time(tmp_path):
@@ -46,7 +46,7 @@ def test_checking_a_path_changes_nothing_and_protects_the_input(tmp_path):
 
 def test_text_that_cannot_be_shown_is_spelled_out(tmp_path):
     activity = Activity(config())
-    activity.add(outline(config(), prompt("a\u202eb\x1b")))
+    activity.add(stats_of(config(), prompt("a\u202eb\x1b")))
     write_report(tmp_path / "report.html", activity, "caf\udce9.csv")
     html = (tmp_path / "report.html").read_text("utf-8")
     assert r"a\u202eb\x1b" in html

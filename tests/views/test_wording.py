@@ -2,20 +2,20 @@
 
 import pytest
 
-from slotwise.planner.batch import REASONS
-from slotwise.planner.counts import PADDING_CAUSES
+from slotwise.planner.layouts import PADDING_CAUSES
+from slotwise.planner.shape import REASONS
 from slotwise.views.activity import Activity
 from slotwise.views.render import render_report
 from slotwise.views.summary import CAUSES
 from slotwise.views.tuning import how_to_apply, tuning_section
 from tests.cases import config
 from tests.tuning.loads import CUDA, trace, tuned, write_recording
-from tests.views.pages import outline, part, prompt
+from tests.views.pages import part, prompt, stats_of
 
 
 @pytest.mark.parametrize("reason", REASONS)
 def test_every_reason_for_no_graph_is_drawn_and_explained(reason):
-    activity, step = Activity(config()), outline(config(), prompt())
+    activity, step = Activity(config()), stats_of(config(), prompt())
     activity.add(step._replace(passes=[step.passes[0]._replace(graph_mode="NONE", reason=reason)]))
     assert part(render_report(activity, "eager"), f"reason-{reason}").endswith(". 1 100.0%")
 

@@ -1,11 +1,15 @@
 """A config's warmed shapes and the gaps between them, for `slotwise buckets`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
 from typing import Any
 
 from slotwise.planner.config import Config
 from slotwise.planner.layouts.padded.buckets.coverage import find_gaps
+from slotwise.planner.settings.bucketing import Bucket
+
+# What the last number of a bucket counts.
+BLOCKS = {"prompt": "context blocks per row", "decode": "blocks in the batch"}
 
 
 def bucket_report(config: Config) -> dict[str, Any]:
@@ -18,11 +22,10 @@ def bucket_report(config: Config) -> dict[str, Any]:
 
 def bucket_lines(report: Mapping[str, Any]) -> Iterator[str]:
     """In the syntax of a bucket file."""
-    for phase, blocks in (("prompt", "context blocks per row"), ("decode", "blocks in the batch")):
+    for phase, blocks in BLOCKS.items():
         buckets = report[f"{phase}_buckets"]
         yield f"# {len(buckets):,} {phase} buckets: (rows, query tokens, {blocks})"
-        for (rows, query), alike in groupby(buckets, key=lambda bucket: bucket[:2]):
-            yield f"({rows}, {query}, {[bucket[2] for bucket in alike]})"
+        yield from bucket_file_lines(buckets)
         yield ""
     if not report["uncovered"]:
         yield "# A warmed bucket covers every load that this config allows."
@@ -31,6 +34,11 @@ def bucket_lines(report: Mapping[str, Any]) -> Iterator[str]:
     for gap in report["uncovered"]:
         spans = ", ".join(f"{axis} {_span(*gap[axis])}" for axis in ("rows", "query", "blocks"))
         yield f"#   {gap['phase']}: {spans}{' (only with shared blocks)' if gap['needs_shared_blocks'] else ''}"
+
+
+def bucket_file_lines(buckets: Iterable[Bucket]) -> Iterator[str]:
+    for (rows, query), alike in groupby(buckets, key=lambda bucket: bucket[:2]):
+        yield f"({rows}, {query}, {[bucket[2] for bucket in alike]})"
 
 
 def _span(lowest: int, highest: int) -> str:

@@ -8,11 +8,10 @@ from slotwise.analysis.files import Line, json_objects
 from slotwise.analysis.split_sizes import ONE_LIST_SETTINGS, as_two_lists
 from slotwise.client import Config
 from slotwise.planner.errors import ConfigError, FileError, StepError, brief
-from slotwise.planner.layouts import foreign_settings
+from slotwise.planner.layouts import foreign_settings, layout_of
 from slotwise.planner.settings.profiles import PROFILES, TWO_LIST_SETTINGS
 from slotwise.planner.step import Step
-
-VERSION = 1
+from slotwise.wire import RECORDING_VERSION as VERSION
 
 
 class NumberedStep(NamedTuple):
@@ -72,7 +71,7 @@ def _two_lists_overridden(stored: Config, kept: dict[str, Any], overrides: Mappi
     has_own_sizes = bool(overrides.keys() & set(ONE_LIST_SETTINGS))
     settings = kept | dict.fromkeys(TWO_LIST_SETTINGS) | dict(overrides)
     one_list = Config.from_dict(settings)
-    if one_list.layout != "flat":
+    if "capture_sizes" not in layout_of(one_list).settings:
         return one_list
     if one_list.graph_rule != "v2":
         return one_list if has_own_sizes else Config.from_dict(settings | {"capture_sizes": stored.capture_sizes})

@@ -19,12 +19,15 @@ from slotwise.views.activity import Activity
 _TIMEOUT_S = 15
 
 
-def replay(workload: Workload, target: str | None, on_step: Callable[[], None]) -> tuple[dict[str, Any], Activity]:
-    """The report in its JSON form, and its views. Without a target, a sidecar is started and its /metrics checked."""
-    config, verifier, tally = workload.config, Verifier(workload.config), Tally()
-    activity = Activity(config)
+def replay(
+    workload: Workload, target: str | None, on_step: Callable[[], None], activity: Activity | None = None
+) -> dict[str, Any]:
+    """The report in its JSON form. Without a target, a sidecar is started and its /metrics checked.
+
+    A new `activity` can be given, to draw the steps from afterwards.
+    """
+    config, verifier, tally = workload.config, Verifier(workload.config), activity.tally if activity else Tally()
     latencies_s: list[float] = []
-    num_verified = 0
     with ExitStack() as stack:
         sidecar = None if target else stack.enter_context(local_sidecar())
         address = sidecar.target if sidecar else str(target)
@@ -37,64 +40,54 @@ def replay(workload: Workload, target: str | None, on_step: Callable[[], None]) 
             try:
                 verifier.check(fields, plan)
             except VerificationError as error:
-                raise VerificationError(f"the plan of step {num_verified} is wrong: {error}") from None
-            num_verified += 1
-            stats, simulation = plan.stats(), workload.simulation()
-            tally.add(stats)
-            activity.add(stats, simulation["seconds"] if simulation else None)
+                raise VerificationError(f"the plan of step {len(latencies_s) - 1} is wrong: {error}") from None
+            if activity:
+                simulation = workload.simulation()
+                activity.add(plan.stats(), simulation["seconds"] if simulation else None)
+            else:
+                tally.add(plan.stats())
             on_step()
         if sidecar:
             require_agreement(tally, sidecar.scrape())
 
-    is_flat = config.layout == "flat"
-    padded_only = {
-        "padding_kv_blocks": tally.padding_kv_blocks,
-        "bucket_misses": tally.bucket_misses,
-        "over_budget": tally.over_budget,
-    }
+    layout = layout_of(config)
+    block_padding = {"padding_kv_blocks": tally.padding_kv_blocks} if layout.pads_blocks else {}
+    at_risk = {"bucket_misses": tally.bucket_misses, "over_budget": tally.over_budget} if layout.has_buckets else {}
     num_passes = sum(tally.forward_passes.values())
     p50, p99 = np.percentile(latencies_s or [0], [50, 99]) * 1e6
-    report = {
+    return {
         "requests": workload.num_requests,
         "steps": len(latencies_s),
-        "steps_verified": num_verified,
+        "steps_verified": len(latencies_s),  # A wrong plan ends the replay.
         "composition": tally.steps,
         "mean_rows": round(tally.batch_rows.total / max(num_passes, 1), 2),
         "tokens": tally.tokens,
         "kv_blocks": tally.kv_blocks,
-        "padding_tokens": {cause: tally.padding_tokens[cause] for cause in layout_of(config).causes},
-        **({} if is_flat else padded_only),
+        "padding_tokens": {cause: tally.padding_tokens[cause] for cause in layout.causes},
+        **block_padding,
+        **at_risk,
         "waste": tally.waste(config),
         "forward_passes": {
             mode: sum(count for (each, _), count in tally.forward_passes.items() if each == mode)
             for mode, _ in tally.forward_passes
         },
-        "steps_without_graph": {reason: count for (_, reason), count in tally.forward_passes.items() if reason},
+        "steps_without_graph": tally.without_graph,
         "swaps": tally.swaps,
         "latency_us": {"p50": round(p50, 1), "p99": round(p99, 1)},
         "metrics_checked": sidecar is not None,
         "simulation": workload.simulation(),
         "config": config.to_dict(),
     }
-    return report, activity
 
 
 def require_agreement(tally: Tally, samples: dict[tuple[str, ...], float]) -> None:
     """A sidecar that served only this replay must have counted what its worker did."""
-    labelled = {
-        "steps": tally.steps,
-        "tokens": tally.tokens,
-        "kv_blocks": tally.kv_blocks,
-        "padding_tokens": tally.padding_tokens,
-        "padding_kv_blocks": tally.padding_kv_blocks,
-        "bucket_misses": tally.bucket_misses,
-    }
     totals: dict[tuple[str, ...], int] = {
         ("slotwise_reorder_swaps_total",): tally.swaps,
         ("slotwise_over_budget_total",): tally.over_budget,
     }
-    for name, counts in labelled.items():
-        totals |= {(f"slotwise_{name}_total", label): count for label, count in counts.items()}
+    for name in ("steps", "tokens", "kv_blocks", "padding_tokens", "padding_kv_blocks", "bucket_misses"):
+        totals |= {(f"slotwise_{name}_total", label): count for label, count in getattr(tally, name).items()}
     for (mode, reason), count in tally.forward_passes.items():
         totals["slotwise_forward_passes_total", mode, reason or "none"] = count
     for key, total in totals.items():

@@ -17,12 +17,12 @@ from slotwise.views.activity import Activity
 from slotwise.views.render import render_report
 
 
-def require_writable(path: Path, *others: Path | None) -> None:
-    """For before the long work. It leaves the path as it was. `others` are files that the report must not replace."""
-    with _writing(path):
+def require_writable(path: Path, *others: Path | None, flag: str = "--report") -> None:
+    """Call this before the long work. It leaves the path as it was. `others` are files that must not be replaced."""
+    with writing(path, flag):
         target = os.path.realpath(path)
         if any(other and os.path.realpath(other) == target for other in others):
-            raise ConfigError(f"{path} is also another of this command's files", "--report")
+            raise ConfigError(f"{path} is also another of this command's files", flag)
         existed = path.exists()
         path.open("a").close()
         if not existed:
@@ -33,16 +33,16 @@ def write_report(
     path: Path, activity: Activity, title: str, notes: Sequence[str] = (), tuning: Mapping[str, Any] | None = None
 ) -> None:
     html = render_report(activity, title, notes, tuning)
-    with _writing(path):
+    with writing(path, "--report"):
         path.write_text(html, "utf-8", "backslashreplace")
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def writing(path: Path, flag: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise ConfigError(f"cannot write {path}: {error.strerror}", "--report") from None
+        raise ConfigError(f"cannot write {error.filename or path}: {error.strerror}", flag) from None
 
 
 def describe_run(report: Mapping[str, Any]) -> list[str]:
@@ -68,9 +68,9 @@ def print_report(report: Mapping[str, Any], console: Console) -> None:
     num_steps, real = report["steps"], sum(report["tokens"].values())
     padded = real + sum(report["padding_tokens"].values())
     eager = {f"no graph: {reason}": count for reason, count in report["steps_without_graph"].items() if count}
-    is_padded = "bucket_misses" in report
+    has_buckets = "bucket_misses" in report
     graphs = {
-        f"{mode} graph": report["forward_passes"][mode] for mode in (["FULL"] if is_padded else ["FULL", "PIECEWISE"])
+        f"{mode} graph": report["forward_passes"][mode] for mode in (["FULL"] if has_buckets else ["FULL", "PIECEWISE"])
     }
     table = Table("", box=box.SIMPLE, show_header=False, show_edge=False, pad_edge=False)
     for _ in range(2):
@@ -78,11 +78,11 @@ def print_report(report: Mapping[str, Any], console: Console) -> None:
     num_passes = sum(report["forward_passes"].values())
     sections = [
         ("Steps by composition", report["composition"], num_steps),
-        (f"{'Passes' if is_padded else 'Steps'} by graph", graphs | (eager or {"no graph": 0}), num_passes),
+        (f"{'Passes' if has_buckets else 'Steps'} by graph", graphs | (eager or {"no graph": 0}), num_passes),
         ("Real tokens by phase", report["tokens"], padded),
         ("Padding tokens by cause", report["padding_tokens"], padded),
     ]
-    if is_padded:
+    if has_buckets:
         misses = {f"{phase}, no warmed bucket": report["bucket_misses"][phase] for phase in BATCH_PHASES}
         sections.append(("Passes at risk", misses | {"over the memory budget": report["over_budget"]}, num_passes))
     for title, counts, whole in sections:

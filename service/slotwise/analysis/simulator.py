@@ -12,6 +12,7 @@ from slotwise.analysis.traces import HASH_BLOCK_TOKENS, TraceRequest
 from slotwise.client import Config
 from slotwise.planner.config import Config as BaseConfig
 from slotwise.planner.errors import ConfigError, FileError
+from slotwise.planner.layouts import has_buckets
 from slotwise.planner.settings.profiles import PROFILES
 
 # Assumed, not measured: about an 8B model on one accelerator. They set how many requests run at once.
@@ -244,8 +245,8 @@ def size_to_trace(settings: dict[str, Any], trace: Sequence[TraceRequest]) -> Co
     bare = Config.from_dict(layout | {"layout": "flat", "num_blocks": 1, "max_model_len": 1})
     lengths = [_length(request) for request in trace]
     # The shortest prompt bucket is a block long.
-    is_padded = (layout["layout"] or PROFILES[bare.profile]["layout"]) == "padded"
-    longest_len = max(*lengths, bare.tokens_per_block[0] if is_padded else 1)
+    is_bucketed = has_buckets(layout["layout"] or PROFILES[bare.profile]["layout"])
+    longest_len = max(*lengths, bare.tokens_per_block[0] if is_bucketed else 1)
     cache_tokens = max(2 * max(lengths), 64 * sum(lengths) // len(lengths))
     sized = {
         "max_model_len": 1 << (longest_len - 1).bit_length(),

@@ -19,6 +19,7 @@ def buckets(
     """Print the shapes that a padded config warms, and any reachable load that none covers."""
     from slotwise.analysis.bucket_report import bucket_lines, bucket_report
     from slotwise.client import Config
+    from slotwise.planner.layouts import layout_of
 
     flags = {"num_blocks": num_blocks, "bucket_file": bucket_file, "profile": profile}
     settings = {"profile": "gaudi"} | read_settings(config, gaudi_env)
@@ -27,7 +28,7 @@ def buckets(
         if settings.get("num_blocks") is None:
             raise ConfigError("is required, since decode buckets depend on it: pass --num-blocks", "num_blocks")
         resolved = Config.from_dict(settings)
-        if resolved.layout != "padded":
+        if not layout_of(resolved).has_buckets:
             raise ConfigError(f"{resolved.profile} has capture sizes, not buckets", "profile")
     report = bucket_report(resolved)
     print(json.dumps(report) if as_json else "\n".join(bucket_lines(report)))

@@ -1,6 +1,6 @@
 """The flags and the error reporting that commands share."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,7 +11,7 @@ from slotwise.planner.errors import FileError, InputError, SlotwiseError
 
 
 def flag(name: str, description: str, **options: Any) -> Any:
-    """Every flag is also a variable."""
+    """Every flag can also be set by an environment variable."""
     return typer.Option(f"--{name}", envvar=f"SLOTWISE_{name.upper().replace('-', '_')}", help=description, **options)
 
 
@@ -23,14 +23,18 @@ Target = Annotated[
 ConfigFile = Annotated[Path | None, flag("config", "A JSON file of config fields, which override the defaults.")]
 
 
+def _say(problem: str) -> None:
+    typer.echo(f"slotwise: {problem}", err=True)
+
+
 @contextmanager
-def reporting(path: Path | None = None) -> Iterator[None]:
+def reporting(path: Path | None = None, say: Callable[[str], None] = _say) -> Iterator[None]:
     """Exit with 2 on bad input, and with 1 on any other failure."""
     try:
         yield
     except SlotwiseError as error:
         where = f"{path}: " if path and isinstance(error, FileError) else ""
-        typer.echo(f"slotwise: {where}{error}", err=True)
+        say(f"{where}{error}")
         raise typer.Exit(2 if isinstance(error, (InputError, FileError)) else 1) from None
 
 

@@ -16,7 +16,7 @@ def plan(
     """Print the plan of each step in a recording, as one line of JSON."""
     from slotwise.analysis.files import read_lines
     from slotwise.analysis.recording import Recording, at_line
-    from slotwise.client import FlatBatch, connect
+    from slotwise.client import connect
 
     with reporting(file):
         recording = Recording(read_lines(file))
@@ -26,6 +26,6 @@ def plan(
                     planned = planner.plan(step)
                 fields = planned.to_dict()
                 for batch, batch_fields in zip(planned.batches if block_table else (), fields["batches"], strict=False):
-                    if isinstance(batch, FlatBatch):
+                    if batch.has_block_table:
                         batch_fields["block_table"] = [table.ravel().tolist() for table in batch.block_table]
                 print(json.dumps(fields))

@@ -32,6 +32,7 @@ def replay(
     from slotwise.analysis.replay import replay as run_replay
     from slotwise.analysis.report import describe_run, print_report, require_writable, write_report
     from slotwise.analysis.workloads import load_workload
+    from slotwise.views.activity import Activity
 
     # Unwind as for Ctrl-C, so that the child sidecar and its folder are cleared away.
     for signal_number in (signal.SIGTERM, signal.SIGHUP):
@@ -47,13 +48,14 @@ def replay(
             if profile and error.field == "profile":
                 raise ConfigError(error.problem, "--profile") from None
             raise ConfigError(str(error), str(config) if config else None) from None
+        activity = Activity(workload.config) if html else None
         with showing_progress(workload) as on_step:
-            report, activity = run_replay(workload, target, on_step)
+            report = run_replay(workload, target, on_step, activity)
     if as_json:
         print(json.dumps(report))
     else:
         print_report(report, Console())
-    if html:
+    if html and activity:
         title = f"Replay of {file.name if file else 'the built-in workload'}"
         with reporting():
             write_report(html, activity, title, describe_run(report))

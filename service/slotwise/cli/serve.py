@@ -3,16 +3,12 @@
 import logging
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 from slotwise.cli.options import flag, reporting
-from slotwise.planner.errors import ConfigError, InputError, SlotwiseError, brief
+from slotwise.planner.errors import ConfigError, brief
 
 
 class LogFormat(str, Enum):
@@ -35,7 +31,13 @@ def serve(
     log_format: Annotated[LogFormat, flag("log-format", "How log lines are written.")] = LogFormat.text,
 ) -> None:
     """Run the sidecar."""
-    with _reporting_as_json() if log_format is LogFormat.json else reporting():
+    if log_format is LogFormat.json:
+        from slotwise.server.logs import configure_logging
+
+        # Set before gRPC is loaded, whose core writes lines of its own, as for each failed TLS handshake.
+        os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+        configure_logging("json")
+    with reporting(say=logging.getLogger(__name__).error) if log_format is LogFormat.json else reporting():
         from slotwise.server.options import Options
         from slotwise.server.serve import serve as run_sidecar
 
@@ -57,20 +59,6 @@ def serve(
             log_format="json" if log_format is LogFormat.json else "text",
         )
         run_sidecar(options)
-
-
-@contextmanager
-def _reporting_as_json() -> Iterator[None]:
-    """Enter it before gRPC is loaded, whose core writes lines of its own, as for each failed TLS handshake."""
-    from slotwise.server.logs import configure_logging
-
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    configure_logging("json")
-    try:
-        yield
-    except SlotwiseError as error:
-        logging.getLogger(__name__).error("%s", error)
-        raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
 
 
 def compile() -> None:

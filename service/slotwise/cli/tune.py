@@ -59,6 +59,7 @@ def tune(
     from slotwise.analysis.tuning import engine_file, fit
     from slotwise.analysis.tuning.check import check, check_lines
     from slotwise.analysis.tuning.inputs import read_inputs
+    from slotwise.analysis.tuning.interface import Options
     from slotwise.analysis.tuning.release import has_two_lists
     from slotwise.analysis.tuning.text import print_tuning
     from slotwise.views.activity import Activity
@@ -79,12 +80,11 @@ def tune(
             raise ConfigError("must be a finite number", "--warm-up-seconds")
         inputs = read_inputs(files, settings, model, two_lists)
         others = [config, *map(Path, files), *(Path(part.name) for parts in inputs.workers for part in parts)]
-        with engine_file.writing(out):
-            require_writable(out, *others)
+        require_writable(out, *others, flag="--out")
         if html:
             require_writable(html, out, engine_file.record_path(out), *others)
 
-        options = fit.Options(no_graph_cost, budget, prompt_budget, decode_budget, max_capture_size, warm_up_s)
+        options = Options(no_graph_cost, budget, prompt_budget, decode_budget, max_capture_size, warm_up_s)
         activity = Activity(inputs.config) if html else None
         shapes, report = fit.tune(inputs, options, lambda line: typer.echo(line, err=True), activity)
         engine_file.write_shapes(out, inputs.config, shapes)

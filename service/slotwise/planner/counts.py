@@ -12,6 +12,9 @@ COMPOSITIONS = ("decode_only", "prefill_only", "mixed")
 # Where the parts of a plan's packed counts begin. Any counts of padding blocks follow those of the padding tokens.
 TOKENS, KV_BLOCKS, PADDING_TOKENS = 0, 3, 6
 
+Dimensions = tuple[int, ...]  # A bucket, or a capture size alone.
+Listing = tuple[str, bool, Dimensions]  # The name of a list of warmed shapes, whether a pass missed it, and the shape.
+
 
 class Counts(NamedTuple):
     """Under PCP, these are for all its ranks together."""
@@ -77,3 +80,7 @@ class StepStats(NamedTuple):
     passes: Sequence[PassStats]  # In launch order.
     num_swaps: int
     rows: Callable[[], list[list[Row]]]  # Each pass's requests. Few steps are ever asked for them.
+
+
+def waste(real: int, padding: int) -> float:
+    return padding / (real + padding) if padding else 0.0

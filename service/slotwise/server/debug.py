@@ -1,4 +1,4 @@
-"""The routes under /debug, and what they remember."""
+"""The routes under /debug."""
 
 import json
 import time
@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from fastapi import APIRouter, Response
 from fastapi.responses import HTMLResponse, RedirectResponse, StreamingResponse
 
-from slotwise.planner.config import Config
 from slotwise.planner.counts import StepStats
 from slotwise.server.groups import Fleet, Group
 from slotwise.server.renderings import Renderings
@@ -24,24 +23,16 @@ _HEADERS = {"Content-Security-Policy": PAGE_POLICY, "X-Content-Type-Options": "n
 
 
 class Debug:
-    def __init__(self) -> None:
-        self._fleet = Fleet()
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
         self.unobserved: Sequence[UnobservedEngine] = ()
-        # Compiled now, and not while workers wait for the GIL.
+        # The templates are compiled now, so that no worker waits for the GIL while that happens.
         for name in ("debug", "base", "activity", "charts", "batch", "usage"):
             TEMPLATES.get_template(f"{name}.html")
 
-    def prepare(self, config: Config) -> None:
-        """Do ahead what a worker's first `add` would. With very many buckets, that is too slow for a step."""
-        self._fleet.group_of(config)
-
-    def add(self, config: Config, stats: StepStats) -> None:
-        """Called by each worker's own thread, after the reply, for every step that the metrics count."""
-        self._fleet.group_of(config).add(stats)
-
     def page(self, workers: Sequence[Worker], number: int | None = None) -> Iterator[str]:
         """The views of config `number`. Without it, those of the longest-attached worker or else of the last step."""
-        members = [(worker, self._fleet.group_of(worker.config)) for worker in workers]
+        members = [(worker, worker.group) for worker in workers]
         sizes = Counter(group for _, group in members)
         # Attached groups keep their places, so that a tab does not move under the pointer.
         groups = [*sizes, *sorted(set(self._fleet.groups()) - set(sizes), key=lambda group: -group.last_step_s)]
@@ -65,9 +56,8 @@ class Debug:
         )
 
     def shapes(self) -> str:
-        # The groups' configs are distinct already, and merging would be most of the work.
-        histograms = [group.shapes.to_dict() for group in self._fleet.groups() if group.shapes.steps]
-        return json.dumps(shapes_document([]) | {"histograms": histograms}, separators=(",", ":"))
+        histograms = (group.shapes for group in self._fleet.groups() if group.shapes.steps)
+        return json.dumps(shapes_document(histograms), separators=(",", ":"))
 
     def routes(self, workers: Callable[[], Sequence[Worker]]) -> APIRouter:
         router, pages, documents = APIRouter(prefix="/debug"), Renderings(), Renderings()

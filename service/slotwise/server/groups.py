@@ -8,6 +8,7 @@ import weakref
 from slotwise.planner.config import Config
 from slotwise.planner.counts import StepStats
 from slotwise.stats.shapes import IDENTITY, ShapeHistogram
+from slotwise.stats.tally import Tally
 from slotwise.views.activity import Activity
 
 MAX_RETIRED = 16
@@ -21,8 +22,9 @@ class Group:
         self.number = number
         self.config = config
         self.shapes = ShapeHistogram(config)
+        self.members: weakref.WeakSet[object] = weakref.WeakSet()
         self.last_step_s = 0.0
-        self.last_stats_id = 0  # Not the stats, which would keep its worker's state alive.
+        self.last_stats_id = 0  # Holding the stats themselves would keep their worker's state alive.
         self._activity = Activity(config, WINDOW_S)
         self._lock = threading.Lock()
 
@@ -40,39 +42,45 @@ class Group:
         with self._lock:
             return self._activity.tally.waste(self.config)["tokens"]
 
+    def add_totals_to(self, tally: Tally) -> None:
+        with self._lock:
+            tally.merge(self._activity.tally)
+
 
 class Fleet:
-    """A group lasts while a worker holds one of its Config objects. Of the others, the latest to run are kept."""
+    """A group lasts while any of its members exists. Of the others, those that ran last are kept."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._numbers = itertools.count(1)
-        self._by_settings: dict[tuple[object, ...], Group] = {}
-        # A config may have 2^19 buckets, which is too many to hash at every step.
-        self._by_object: dict[int, tuple[weakref.ref[Config], Group]] = {}
+        self._groups: dict[tuple[object, ...], Group] = {}
+        self._forgotten = Tally()  # The steps of groups that are gone, so that no counter ever falls.
 
-    def group_of(self, config: Config) -> Group:
-        known = self._by_object.get(id(config))
-        return known[1] if known and known[0]() is config else self._join(config)
+    def join(self, config: Config, member: object) -> Group:
+        settings = tuple(value for name, value in vars(config).items() if name not in IDENTITY)
+        with self._lock:
+            group = self._groups.get(settings)
+            if group is None:
+                group = self._groups[settings] = Group(next(self._numbers), config)
+            group.members.add(member)
+            self._forget()
+        return group
 
     def groups(self) -> list[Group]:
         with self._lock:
             self._forget()
-            return list(self._by_settings.values())
+            return list(self._groups.values())
 
-    def _join(self, config: Config) -> Group:
-        settings = tuple(value for name, value in vars(config).items() if name not in IDENTITY)
+    def totals(self) -> Tally:
+        """Of every step that any group has ever counted."""
+        tally = Tally()
         with self._lock:
-            group = self._by_settings.get(settings)
-            if group is None:  # With a copy, since the worker's own object must go when the worker does.
-                group = self._by_settings[settings] = Group(next(self._numbers), config.model_copy())
-            self._by_object[id(config)] = weakref.ref(config), group
-            self._forget()
-        return group
+            tally.merge(self._forgotten)
+            for group in self._groups.values():
+                group.add_totals_to(tally)
+        return tally
 
     def _forget(self) -> None:
-        self._by_object = {key: known for key, known in self._by_object.items() if known[0]() is not None}
-        in_use = {group for _, group in self._by_object.values()}
-        retired = [(settings, group) for settings, group in self._by_settings.items() if group not in in_use]
+        retired = [(settings, group) for settings, group in self._groups.items() if not group.members]
         for settings, _ in sorted(retired, key=lambda each: each[1].last_step_s)[:-MAX_RETIRED]:
-            del self._by_settings[settings]
+            self._groups.pop(settings).add_totals_to(self._forgotten)

@@ -13,6 +13,7 @@ from prometheus_client.registry import Collector
 
 from slotwise.planner.config import Config
 from slotwise.planner.counts import StepStats
+from slotwise.server.groups import Fleet, Group
 from slotwise.server.unobserved import REASONS
 from slotwise.stats.tally import Histogram, Tally
 
@@ -50,10 +51,10 @@ class _Engine:
 class Metrics(Collector):
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._tally = Tally()
+        self.fleet = Fleet()  # Attached workers' steps are counted once, in their groups, and summed at a scrape.
+        self._stateless = Tally()
         self._planning = Histogram(_PLANNING_BOUNDS_S)
         self._engines: OrderedDict[str, _Engine] = OrderedDict()
-        self._eager_decodes = 0
         self._refusals = 0
         self._resyncs = 0
         self._fallback_steps = 0
@@ -62,15 +63,19 @@ class Metrics(Collector):
         self.bucket_sets: list[tuple[str, str]] = []  # Each attached worker's hash and layout.
         self.unobserved_reasons: list[str] = []  # One for each engine that is not observed.
 
-    def add_step(self, config: Config, number: int | None, stats: StepStats, seconds: float | None) -> bool:
-        """`number` is None for a stateless call. Returns False if another rank has reported the step."""
+    def add_step(
+        self, config: Config, number: int | None, stats: StepStats, seconds: float | None, group: Group | None = None
+    ) -> None:
+        """A stateless call has no `number` and no `group`. A step that another rank has reported is only timed."""
         with self._lock:
             if seconds is not None:
                 self._planning.add(seconds)
-            if is_first := not config.engine_id or self._is_first(config, number):
-                self._tally.add(stats)
-                self._eager_decodes += _is_eager_decode(stats)
-        return is_first
+            if config.engine_id and not self._is_first(config, number):
+                return
+            if group is None:
+                self._stateless.add(stats)
+                return
+        group.add(stats)
 
     def add_refusal(self) -> None:
         with self._lock:
@@ -90,8 +95,10 @@ class Metrics(Collector):
             self._mismatches += 1
 
     def collect(self) -> Iterator[Metric]:
+        tally = self.fleet.totals()
         with self._lock:
-            tally, planning, observed = copy.deepcopy((self._tally, self._planning, self._observed))
+            tally.merge(self._stateless)
+            planning, observed = copy.deepcopy((self._planning, self._observed))
         yield counter("steps", "Steps that ran requests.", "composition", tally.steps)
         yield counter("tokens", "Real tokens.", "phase", tally.tokens)
         yield counter("padding_tokens", "Padding tokens.", "cause", tally.padding_tokens)
@@ -104,7 +111,7 @@ class Metrics(Collector):
             passes.add_metric([graph_mode, reason or "none"], count)
         yield passes
         yield CounterMetricFamily(
-            "slotwise_decodes_without_graph", "Decode steps that ran without a graph.", self._eager_decodes
+            "slotwise_decodes_without_graph", "Decode steps that ran without a graph.", tally.decodes_without_graph
         )
         yield CounterMetricFamily("slotwise_reorder_swaps", "Row swaps.", tally.swaps)
         yield _histogram("batch_rows", "Requests per batch.", tally.batch_rows)
@@ -141,12 +148,6 @@ class Metrics(Collector):
                 self._engines.popitem(last=False)
         self._engines.move_to_end(config.engine_id)
         return self._engines[config.engine_id].is_first((config.rank, config.cp_rank), number)
-
-
-def _is_eager_decode(stats: StepStats) -> bool:
-    """A large prefill without a graph is normal, and so is anything where graphs are off."""
-    reason = stats.passes[-1].reason if stats.passes else None
-    return reason not in (None, "graphs_disabled") and stats.counts.composition == "decode_only"
 
 
 def counter(name: str, description: str, label: str, totals: Mapping[str, int]) -> Metric:

@@ -32,14 +32,14 @@ class Service:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.metrics = Metrics()
-        self.debug = Debug()
+        self.debug = Debug(self.metrics.fleet)
         verifier = LiveVerifier(options.log_format) if options.verify else None
         recorder = Recorder(options.record, options.record_bytes, options.log_format) if options.record else None
         self.side_processes: list[LiveVerifier | Recorder] = [each for each in (verifier, recorder) if each]
         self.ready = False
         # Held from parsing a stateless call to encoding its answer, which bounds their memory. The GIL would anyway.
         self.one_call_at_a_time = threading.Lock()
-        self._sinks = Sinks(self.metrics, self.debug, verifier, recorder)
+        self._sinks = Sinks(self.metrics, verifier, recorder)
         self._lock = threading.Lock()
         self._places = threading.Semaphore(options.max_workers)
         self._worker_ids = itertools.count(1)
@@ -125,6 +125,6 @@ class Service:
     def _changing_workers(self) -> Iterator[None]:
         with self._lock:
             yield
-            self.metrics.bucket_sets = [(each.shapes_hash, each.config.layout) for each in self._workers.values()]
+            self.metrics.bucket_sets = [(each.shapes_hash, each.pipeline.layout.name) for each in self._workers.values()]
             self.metrics.unobserved_reasons = [each.reason for each in self._unobserved]
             self.debug.unobserved = tuple(self._unobserved)

@@ -15,7 +15,6 @@ from slotwise.v1 import planner_pb2 as pb
 from slotwise.wire.refusals import to_refusal
 
 if TYPE_CHECKING:
-    from slotwise.server.debug import Debug
     from slotwise.server.live_verifier import LiveVerifier
     from slotwise.server.recorder import Recorder
 
@@ -23,7 +22,6 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Sinks:
     metrics: Metrics
-    debug: Debug
     verifier: LiveVerifier | None
     recorder: Recorder | None
 
@@ -43,7 +41,7 @@ class Worker:
         self.last_refusal: str | None = None
         self.latest: StepStats | None = None  # Its last step that ran a pass.
         self._sinks = sinks
-        sinks.debug.prepare(config)
+        self.group = sinks.metrics.fleet.join(config, self)
         is_copy = config.engine_id and (config.rank or config.cp_rank)  # An engine's ranks have the same steps.
         self._recording = Feed(sinks.recorder, worker_id, config) if sinks.recorder and not is_copy else None
 
@@ -83,8 +81,7 @@ class Worker:
     def _count(
         self, number: int, step: Any, stats: StepStats, seconds: float | None, executed_json: bytes = b""
     ) -> None:
-        if self._sinks.metrics.add_step(self.config, number, stats, seconds):
-            self._sinks.debug.add(self.config, stats)
+        self._sinks.metrics.add_step(self.config, number, stats, seconds, self.group)
         if stats.passes:
             self.latest = stats
         if self._recording:

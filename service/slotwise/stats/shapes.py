@@ -7,17 +7,16 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import BaseModel, Field, StrictInt, ValidationError
 
 from slotwise.planner.config import Config
-from slotwise.planner.counts import PassStats, StepStats
+from slotwise.planner.counts import StepStats
 from slotwise.planner.errors import ConfigError, FileError, brief, first_problem
+from slotwise.planner.layouts import layout_of
 from slotwise.planner.settings.bucketing import Bucket, ceil_div
 from slotwise.planner.settings.schema import Natural, Positive
 
 VERSION = 1
 MAX_CELLS = 4096  # For each kind of pass.
-# Which worker it is. Shapes do not depend on these.
+# The settings that say which worker a config is for. Shapes do not depend on them.
 IDENTITY = ("engine_id", "rank", "pcp_rank", "dcp_rank")
-# `drafts` is a decode with several rows for each request. `graphless` is a pass that no size would give a graph.
-KINDS = {"padded": ("prefill", "decode", "drafts"), "flat": ("uniform", "general", "graphless")}
 
 _EXACT, _FINEST = 32, 10  # In significant bits.
 _Total = Annotated[StrictInt, Field(ge=0, lt=2**63)]
@@ -41,16 +40,15 @@ class ShapeHistogram:
     def __init__(self, config: Config, max_cells: int = MAX_CELLS) -> None:
         self.config = config
         self.steps = 0
-        self._tables = {kind: _Table(config, kind, max_cells) for kind in KINDS[config.layout]}
+        self._layout = layout_of(config)
+        self._tables = {kind: _Table(config, kind, max_cells) for kind in self._layout.pass_kinds}
 
     def add(self, stats: StepStats) -> None:
         self.steps += bool(stats.passes)
         for each in stats.passes:
-            if each.phase:
-                kind = "drafts" if each.phase == "decode" and each.need[0] > each.num_reqs else each.phase
-                self._tables[kind].add(_holding(each), 1, each.need[0], each.num_tokens, each.num_blocks)
-            elif each.num_tokens:  # Not an idle rank's dummy batch.
-                self._tables[_flat_kind(each)].add((1, each.num_tokens, 0), 1, 1, each.num_tokens, 0)
+            if found := self._layout.need_of(each):
+                kind, need = found
+                self._tables[kind].add(need, 1, need[0], each.num_tokens, each.num_blocks)
 
     def merge(self, other: "ShapeHistogram", kinds: Iterable[str] = ()) -> None:
         """`other` must have the same layout. With `kinds`, only those are taken."""
@@ -60,6 +58,9 @@ class ShapeHistogram:
 
     def cells(self, kind: str) -> list[Cell]:
         return [Cell(*need, *totals) for need, totals in sorted(self._tables[kind].totals.copy().items())]
+
+    def num_passes(self, kinds: Iterable[str]) -> int:
+        return sum(cell.passes for kind in kinds for cell in self.cells(kind))
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -84,7 +85,7 @@ class ShapeHistogram:
         histogram.steps = stored.steps
         for kind, rows in stored.needs.items():
             if kind not in histogram._tables:
-                raise FileError(f"needs: {brief(kind)} is no kind of pass in the {histogram.config.layout} layout")
+                raise FileError(f"needs: {brief(kind)} is no kind of pass in the {histogram._layout.name} layout")
             histogram._tables[kind].extend(_checked(kind, rows))
         return histogram
 
@@ -95,12 +96,8 @@ def shape_settings(config: Config) -> dict[str, Any]:
 
 
 def shapes_document(histograms: Iterable[ShapeHistogram]) -> dict[str, Any]:
-    """What `GET /debug/shapes` answers: one merged histogram for each distinct config. Changes none of them."""
-    merged: dict[str, ShapeHistogram] = {}
-    for histogram in histograms:
-        key = repr(shape_settings(histogram.config))
-        merged.setdefault(key, ShapeHistogram(histogram.config)).merge(histogram)
-    return {"version": VERSION, "histograms": [each.to_dict() for each in merged.values()]}
+    """What `GET /debug/shapes` answers."""
+    return {"version": VERSION, "histograms": [each.to_dict() for each in histograms]}
 
 
 def read_shapes_document(document: dict[str, Any]) -> list[ShapeHistogram]:
@@ -155,7 +152,7 @@ class _Table:
         return self._up(need[0], 1, rows), self._up(need[1], self._query_unit, query), self._up(need[2], 1, blocks)
 
     def _up(self, value: int, unit: int, warmed: list[int]) -> int:
-        """Never past a limit or a warmed value, so that a need keeps the shape in which it ran."""
+        """Round up, but never past a limit or a warmed value, so that a need keeps the shape in which it ran."""
         spare_bits = ceil_div(value, unit).bit_length() - self._bits
         rounded = value + -value % (unit << spare_bits if spare_bits > 0 else unit)
         at = bisect_left(warmed, value)
@@ -166,21 +163,6 @@ class _Stored(BaseModel):
     config: dict[str, Any]
     steps: _Total
     needs: dict[str, list[tuple[Positive, Positive, Natural, _Total, _Total, _Total, _Total]]]
-
-
-def _holding(each: PassStats) -> Bucket:
-    """Its need. An observed engine can ask for less than it runs."""
-    rows, query, blocks = each.need
-    lists = rows if each.phase == "prefill" else 1
-    if each.num_tokens <= rows * query and each.num_blocks <= lists * blocks:
-        return each.need
-    return rows, max(query, ceil_div(each.num_tokens, rows)), max(blocks, ceil_div(each.num_blocks, lists))
-
-
-def _flat_kind(each: PassStats) -> str:
-    if each.reason in ("attention_state", "engine_choice"):
-        return "graphless"
-    return "uniform" if each.uniform_decode else "general"
 
 
 def _check_version(fields: object) -> None:

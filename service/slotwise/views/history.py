@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from slotwise.planner.counts import PHASES
-from slotwise.planner.layouts import layout_of
 from slotwise.views.activity import SERIES, Activity
 from slotwise.views.charts import Stack, Tick, round_step, stack
 
@@ -38,10 +37,10 @@ def history_of(activity: Activity, now_s: float | None = None) -> History:
         series = {part: {index: bins[index][part] / total for index, total in wholes.items()} for part in parts}
         return stack(series, num_bins, top)
 
-    causes, blocks = layout_of(activity.config).causes, [f"{phase}_blocks" for phase in PHASES]
+    causes, blocks = activity.layout.causes, [f"{phase}_blocks" for phase in PHASES]
     compositions = "decode_only", "mixed", "prefill_only"
     charts = {"Padding, of tokens run": shares(causes, [*causes, "real_tokens"])}
-    if activity.config.layout == "padded":
+    if activity.layout.pads_blocks:
         charts["Padding, of KV blocks listed"] = shares(blocks, [*blocks, "real_blocks"])
     else:
         charts["Steps without a graph"] = shares(["no_graph"], ["passes"])

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from slotwise.planner.config import Config
 from slotwise.planner.counts import PHASES, Counts, PassStats, Row, StepStats
 
-WIDTH = 640  # Of every drawing, in its own units.
+WIDTH = 640  # The width of every drawing, in SVG units.
 MAX_PASSES = 4
 _MAX_COLUMNS = 64
 _MAX_CELLS = 512
@@ -30,7 +30,7 @@ class Box(NamedTuple):
     y: float
     width: float
     run: Run
-    is_first: bool  # Of its run.
+    is_first: bool  # Whether its run starts here.
 
 
 class Drawing(NamedTuple):
@@ -38,13 +38,13 @@ class Drawing(NamedTuple):
     real: int
     total: int
     boxes: list[Box]
-    cell_edges: str  # An SVG path, as the next.
-    run_edges: str
+    cell_edges: str  # An SVG path.
+    run_edges: str  # An SVG path.
     cell_width: float
     line_height: int
     height: int
     tokens_per_cell: int
-    num_entries: int  # Of its block list.
+    num_entries: int  # The length of the pass's block list, with padding.
     longest: list[Row]
 
 
@@ -57,7 +57,7 @@ class Picture(NamedTuple):
 
 def picture_of(stats: StepStats, config: Config) -> Picture:
     passes = list(zip(stats.passes, stats.rows(), strict=True))
-    if len(passes) > MAX_PASSES:  # The last has the decodes.
+    if len(passes) > MAX_PASSES:  # The last pass is kept, since it has the decodes.
         passes[MAX_PASSES - 1 : -1] = []
     counts = stats.counts
     drawings = [_draw(each, rows, counts, config) for each, rows in passes]
@@ -106,7 +106,7 @@ def _draw(pass_stats: PassStats, rows: list[Row], counts: Counts, config: Config
 
 
 def _flat_runs(rows: list[Row], counts: Counts) -> list[Run]:
-    """Under PCP one rank's rows do not tell tokens from padding. Then there are none, and all ranks are drawn."""
+    """Under PCP, one rank's rows do not tell tokens from padding, so `rows` is empty and the totals are drawn."""
     real = _requests(rows) or [Run(*each, "all ranks") for each in zip(PHASES, counts.tokens, strict=True)]
     causes = zip(counts.padding_tokens, counts.causes, strict=True)
     return [*real, *(Run("padding", *each) for each in causes)]

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from slotwise.planner.layouts import layout_of
 from slotwise.planner.shape import Reason
 from slotwise.views.activity import Activity
 
@@ -27,7 +26,6 @@ REASONS: dict[Reason, str] = {
     "attention_state": "The 310P has no graph for this attention state.",
     "engine_choice": "The observed engine chose none, for a reason that Slotwise does not model.",
 }
-_PADDED_PARTS = ("prompt_tokens", "context_blocks", "decode_rows", "decode_blocks")
 
 
 class Part(NamedTuple):
@@ -44,7 +42,7 @@ class Summary(NamedTuple):
     real: int
     padding: int
     causes: list[Part]  # Largest first. Shares are of all tokens run, so they add up to `waste`.
-    wastes: dict[str, float]  # For each dimension of the padded layout.
+    wastes: dict[str, float]  # The layout's kinds of waste, other than `waste` and the shares of `causes`.
     no_graph: int
     reasons: list[Part]  # Largest first, with shares of all passes.
     misses: int
@@ -54,9 +52,10 @@ class Summary(NamedTuple):
 def summary_of(activity: Activity) -> Summary:
     tally = activity.tally
     wastes = tally.waste(activity.config)
-    real, padding = sum(tally.tokens.values()), sum(tally.padding_tokens.values())
+    padding_tokens = tally.padding_tokens
+    real, padding = sum(tally.tokens.values()), sum(padding_tokens.values())
     num_passes = sum(tally.forward_passes.values())
-    reasons = {str(reason): count for (_, reason), count in tally.forward_passes.items() if reason and count}
+    reasons = {reason: count for reason, count in tally.without_graph.items() if count}
     return Summary(
         waste=wastes["tokens"],
         num_steps=sum(tally.steps.values()),
@@ -64,10 +63,8 @@ def summary_of(activity: Activity) -> Summary:
         num_passes=num_passes,
         real=real,
         padding=padding,
-        causes=_parts(
-            {cause: tally.padding_tokens[cause] for cause in layout_of(activity.config).causes}, real + padding
-        ),
-        wastes={name: wastes[name] for name in _PADDED_PARTS if name in wastes},
+        causes=_parts({cause: padding_tokens[cause] for cause in activity.layout.causes}, real + padding),
+        wastes={name: share for name, share in wastes.items() if name not in ("tokens", *padding_tokens)},
         no_graph=sum(reasons.values()),
         reasons=_parts(reasons, num_passes),
         misses=sum(tally.bucket_misses.values()),

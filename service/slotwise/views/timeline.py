@@ -16,7 +16,7 @@ class Timeline:
 
     def __init__(self, window: float = math.inf) -> None:
         self.width = 1
-        self.end = -math.inf  # Of the newest bin. Until then there is nothing to do.
+        self.end = -math.inf  # When the newest bin ends. Before that, `advance` has nothing to do.
         self._window = window
         self._marks: dict[int, Totals] = {}  # For each bin, the running totals at its start.
 

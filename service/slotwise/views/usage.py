@@ -7,7 +7,8 @@ from heapq import nlargest
 from itertools import groupby
 from typing import NamedTuple
 
-from slotwise.views.activity import Activity, Dimensions, Uses
+from slotwise.planner.counts import Dimensions
+from slotwise.views.activity import Activity, Uses
 
 MAX_CHIPS = 200
 _MAX_LINES = 40
@@ -35,7 +36,7 @@ class Usage(NamedTuple):
     kind: str  # prefill or decode for buckets; flat for a single list of graphs, or tokens and requests for two.
     num_used: int
     num_unused: int
-    num_missed: int  # Shapes, as the two before.
+    num_missed: int  # These three count shapes, not passes.
     missed_passes: int
     lines: list[tuple[Dimensions, list[Chip]]]  # Shapes that differ only in their last dimension.
     num_hidden: int

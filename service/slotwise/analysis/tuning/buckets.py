@@ -20,7 +20,7 @@ from slotwise.stats.shapes import Cell, ShapeHistogram
 # A padded query token runs through the whole model, and padded context only through attention.
 CONTEXT_WEIGHT = 0.25
 _STEPS_PER_OCTAVE = 16
-_NUM_COMMON_VALUES = 24  # A steady load gets its very values, wherever they lie.
+_NUM_COMMON_VALUES = 24  # So many of the commonest needs are candidates as they are, so a steady load fits exactly.
 
 
 def fit_prompt_buckets(load: ShapeHistogram, budget: int, no_graph_cost: int) -> list[Bucket]:
@@ -106,8 +106,9 @@ class _Lattice:
     def plane(self, weights: Grid, ladder: set[Bucket], is_usable: Callable[[Bucket], bool]) -> Plane:
         rows, query, blocks = self.shapes
         is_decode = bool(query.max() == 1)
-        bypassed = self._where(lambda bucket: why_bypass(self._config, bucket, is_decode) is not None)
-        tokens, settings = rows * query + self._no_graph_cost * bypassed, padded_settings_of(self._config)
+        settings = padded_settings_of(self._config)
+        bypassed = self._where(lambda bucket: bool(why_bypass(settings, bucket, is_decode)))
+        tokens = rows * query + self._no_graph_cost * bypassed
         if settings.memory_budget and not is_decode:  # Such a pass may fail, so it costs as much as a whole step.
             tokens += settings.max_num_batched_tokens * self._where(lambda bucket: is_over_budget(settings, *bucket))
         sizes = np.stack([tokens, blocks]).astype(float)

@@ -9,6 +9,7 @@ from slotwise.analysis.tuning.ladder import finest_ladder, rungs
 from slotwise.analysis.tuning.placement import Grid
 from slotwise.planner.config import Config
 from slotwise.planner.layouts.flat.dispatcher import Dispatcher
+from slotwise.planner.layouts.flat.graph_lists import rounds_to_decodes
 from slotwise.stats.shapes import ShapeHistogram
 
 
@@ -78,9 +79,8 @@ def largest_graph(config: Config) -> int:
 
 def _rules(config: Config, max_size: int | None) -> _Rules:
     has_decode_graphs = config.graph_mode in ("FULL_AND_PIECEWISE", "FULL_DECODE_ONLY")
-    is_rounded = "FULL" in config.graph_mode if config.graph_rule == "v1" else config.uses_acl and has_decode_graphs
     whole_decodes = math.lcm(config.decode_query_len, config.sequence_parallel_size)
-    unit, top = whole_decodes if is_rounded else config.sequence_parallel_size, largest_graph(config)
+    unit, top = whole_decodes if rounds_to_decodes(config) else config.sequence_parallel_size, largest_graph(config)
     ceiling = min(max_size or top, config.max_num_batched_tokens)
     most = min(config.max_num_seqs * config.decode_query_len, ceiling) if has_decode_graphs else 0
     fullest_decode = most - most % whole_decodes

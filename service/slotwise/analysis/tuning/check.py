@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from slotwise.analysis.tuning.engine_file import read_record
-from slotwise.analysis.tuning.fitted_for import NUM_LISTS, differences, fitted_for
+from slotwise.analysis.tuning.fitted_for import differences, fitted_for
 from slotwise.analysis.tuning.graph_lists import DECODE, PREFILL
 from slotwise.analysis.tuning.inputs import naming, read_inputs
 from slotwise.analysis.tuning.release import for_release
+from slotwise.analysis.tuning.size_tuner import NUM_LISTS
 from slotwise.client import Config
 from slotwise.planner.errors import brief, field_name
 from slotwise.planner.settings.profiles import TWO_LIST_SETTINGS

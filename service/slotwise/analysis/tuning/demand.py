@@ -36,7 +36,7 @@ def _octaves(values: Grid) -> Grid:
 
 
 def _blur(values: Grid, octaves: float) -> Grid:
-    """[to, from]. No context stays no context."""
+    """The share of each column's passes that moves to each row. A need of no context is never moved."""
     logs = np.log2(np.maximum(values, 2.0**-16))
     spread = np.exp(-0.5 * ((logs[:, None] - logs) / octaves) ** 2) * _octaves(values)[:, None]
     shares: Grid = spread / spread.sum(0)

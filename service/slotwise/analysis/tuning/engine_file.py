@@ -3,17 +3,18 @@
 import json
 import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from slotwise.analysis.bucket_report import BLOCKS, bucket_file_lines
 from slotwise.analysis.files import json_object, read_text
-from slotwise.analysis.tuning.fit import Shapes
-from slotwise.analysis.tuning.fitted_for import NUM_LISTS, fitted_for
+from slotwise.analysis.report import writing
+from slotwise.analysis.tuning.fitted_for import fitted_for
 from slotwise.analysis.tuning.graph_lists import DECODE, PREFILL
+from slotwise.analysis.tuning.interface import Shapes
+from slotwise.analysis.tuning.size_tuner import NUM_LISTS
 from slotwise.planner.config import Config
-from slotwise.planner.errors import ConfigError, FileError, brief
+from slotwise.planner.errors import FileError, brief
 
 VERSION = 1
 _RECORD = "# slotwise tune: "
@@ -30,24 +31,13 @@ def record_path(path: Path) -> Path:
 
 def write_shapes(path: Path, config: Config, shapes: Shapes) -> None:
     record: dict[str, Any] = {"version": VERSION, "config": fitted_for(config)}
-    with writing(path):
-        if config.layout == "padded":
-            lines = [_RECORD + json.dumps(record), f"# Load this with {_NO_SLICING}.", *_bucket_lines(shapes)]
-            path.write_text("\n".join(lines) + "\n")
-        else:
-            sizes = _compilation_config(shapes)
+    with writing(path, "--out"):
+        if sizes := _compilation_config(shapes):
             record_path(path).write_text(f"{_RECORD}{json.dumps(record | sizes)}\n")
             path.write_text(json.dumps(sizes) + "\n")
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ConfigError(f"cannot write {error.filename or path}: {error.strerror}", "--out") from None
-    except ConfigError as error:
-        raise ConfigError(error.problem, "--out") from None
+        else:
+            lines = [_RECORD + json.dumps(record), f"# Load this with {_NO_SLICING}.", *_bucket_lines(shapes)]
+            path.write_text("\n".join(lines) + "\n")
 
 
 def apply_line(path: Path, shapes: Shapes) -> str:
@@ -87,7 +77,6 @@ def _sizes_in(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _bucket_lines(shapes: Shapes) -> Iterator[str]:
-    for name, blocks in (("prompt", "context blocks per row"), ("decode", "blocks in the batch")):
+    for name, blocks in BLOCKS.items():
         yield f"\n# {name.capitalize()} buckets: (rows, query tokens, {blocks})"
-        for (rows, query), alike in groupby(shapes[f"{name}_buckets"], key=lambda bucket: bucket[:2]):
-            yield f"({rows}, {query}, {[bucket[2] for bucket in alike]})"
+        yield from bucket_file_lines(shapes[f"{name}_buckets"])

@@ -13,8 +13,9 @@ from slotwise.analysis.recording import Recording, overridden
 from slotwise.analysis.simulator import size_to_trace
 from slotwise.analysis.traces import TraceRequest
 from slotwise.analysis.tuning.download import download, is_url
-from slotwise.analysis.tuning.fitted_for import NUM_LISTS, differences, fitted_for
+from slotwise.analysis.tuning.fitted_for import differences, fitted_for
 from slotwise.analysis.tuning.release import for_release
+from slotwise.analysis.tuning.size_tuner import NUM_LISTS
 from slotwise.analysis.workloads import RecordedWorkload, SimulatedWorkload, Workload, read_load
 from slotwise.planner.config import Config
 from slotwise.planner.errors import FileError, brief

@@ -15,7 +15,7 @@ _MAX_READERS_PER_BLOCK = 3
 
 
 class Reach:
-    """Decode rows and blocks are before drafts, which the device multiplies in by itself."""
+    """The largest loads that a config allows. Decode rows and blocks leave out drafts, which the device adds."""
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -32,7 +32,7 @@ class Reach:
         self._decode_blocks = max(warmed, _MAX_READERS_PER_BLOCK * config.num_blocks)
 
     def context_blocks(self, query: int) -> int:
-        """The most beside a query of this length."""
+        """The most blocks of context that a query of this length can have."""
         return max(ceil_div(self.length - query, self.block_size), 0)
 
     def decode_blocks(self, rows: int) -> int:
@@ -42,7 +42,7 @@ class Reach:
 
 
 def finest_ladder(make: Callable[[int], set[Rung]], budget: int) -> set[Rung]:
-    """The one with the closest rungs that takes at most a quarter of the budget, or else the one with the fewest."""
+    """The ladder with the closest rungs that takes at most a quarter of the budget, or else the shortest ladder."""
     for power in range(1, 32):
         if 4 * len(ladder := make(2**power)) <= budget:
             break

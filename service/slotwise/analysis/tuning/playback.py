@@ -70,7 +70,7 @@ def with_prompts_regrouped(inputs: Inputs, unseen: ShapeHistogram, tuned: Config
 
 
 def _stats_of(part: Part, overrides: dict[str, Any]) -> Iterator[tuple[int, StepStats]]:
-    """Each with how much of the part is done. An observed engine's own account wins over the planner's."""
+    """How much of the part is done, and each step's stats. What an observed engine ran wins over the plan."""
     if not (workload := part.open(overrides)):
         return
     pipeline = Pipeline(workload.config)

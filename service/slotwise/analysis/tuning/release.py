@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from slotwise.analysis.split_sizes import as_two_lists
+from slotwise.analysis.tuning.tuners import tuner_of
 from slotwise.planner.config import Config
 from slotwise.planner.errors import ConfigError, brief
 from slotwise.planner.settings.profiles import TWO_LIST_SETTINGS
@@ -26,7 +27,7 @@ def for_release(
         return settings
     given = {name: settings[name] for name in TWO_LIST_SETTINGS if settings.get(name) is not None}
     config = config_under({name: value for name, value in settings.items() if name not in TWO_LIST_SETTINGS})
-    if config.layout != "flat" or config.uses_acl:
+    if not tuner_of(config).takes_release:
         raise ConfigError(f"has no meaning for profile {config.profile}", "--vllm")
     if two_lists:  # These releases have only the V2 runner.
         lists = {} if config.has_two_graph_lists else as_two_lists(config)

@@ -17,3 +17,8 @@ def layout_of(config: Settings) -> Layout:
 def foreign_settings(name: str) -> list[str]:
     """The settings that mean nothing where a config's `layout` is `name`."""
     return [*dict.fromkeys(setting for layout in LAYOUTS if layout.name != name for setting in layout.settings)]
+
+
+def has_buckets(name: object) -> bool:
+    """For settings that are not yet a config. `name` is their `layout`."""
+    return any(layout.has_buckets for layout in LAYOUTS if layout.name == name)

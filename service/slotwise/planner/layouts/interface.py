@@ -1,17 +1,18 @@
 """All that the rest of Slotwise knows of a layout."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
 from pydantic import TypeAdapter
 
-from slotwise.planner.counts import PADDING_TOKENS, PHASES, StepStats
+from slotwise.planner.counts import PADDING_TOKENS, PHASES, Counts, Dimensions, Listing, PassStats, StepStats, waste
 from slotwise.planner.format import Format
 from slotwise.planner.plan import Batch, Plan
 from slotwise.planner.requests.delta import Delta
 from slotwise.planner.requests.state import RequestState
+from slotwise.planner.settings.bucketing import Bucket
 from slotwise.planner.settings.fields import Settings
 from slotwise.planner.shape import Shape
 
@@ -23,6 +24,8 @@ class Layout(ABC):
     settings: ClassVar[tuple[str, ...]]  # Those that mean nothing under another name.
     causes: ClassVar[tuple[str, ...]]  # Of padding tokens.
     pads_blocks: ClassVar[bool] = False  # Whether batches have lists of blocks, whose padding is counted.
+    has_buckets: ClassVar[bool] = False  # Whether passes run in buckets, which they can miss.
+    pass_kinds: ClassVar[tuple[str, ...]]  # A histogram of shapes keeps these apart.
     num_scratch_blocks: ClassVar[int] = 0  # What the cache needs beyond `num_blocks`.
     # The compiled entry point. It passes its own `cut` and `fill` to `plan_step`.
     entry: ClassVar[Callable[[int, int, int, int, int], int]]
@@ -65,13 +68,35 @@ class Layout(ABC):
     def as_executed(self, expected: StepStats, passes: list[Any]) -> tuple[StepStats, bool]:
         """A step's stats by an observed engine's own `executed_passes`, and whether those are the ones expected."""
 
+    @property
+    @abstractmethod
+    def warmed_shapes(self) -> dict[str, Sequence[Dimensions]]:
+        """Each list of shapes that the device warms, by its name, in rising order."""
+
+    @abstractmethod
+    def listing_of(self, each: PassStats) -> Listing | None:
+        """Where a pass stands in `warmed_shapes`. None if no list of shapes would have given it a graph."""
+
+    @abstractmethod
+    def need_of(self, each: PassStats) -> tuple[str, Bucket] | None:
+        """Which of `pass_kinds` a pass is, and the least shape that holds it. None if it ran no request."""
+
+    def wastes(self, counts: Counts, decode_batch_tokens: int) -> dict[str, float]:
+        """Each kind of waste over many steps, given their totals and the real tokens of their decode batches."""
+        return {"tokens": waste(sum(counts.tokens), sum(counts.padding_tokens))}
+
+    @property
+    def num_counts(self) -> int:
+        """The length of a plan's packed counts."""
+        return PADDING_TOKENS + len(self.causes) + len(PHASES) * self.pads_blocks
+
     @cached_property
     def step_format(self) -> Format:
         return Format(Delta, {"num_kv_groups": len(self.config.kv_groups)})
 
     @cached_property
     def plan_format(self) -> Format:
-        return Format(Plan, {"num_counts": PADDING_TOKENS + len(self.causes) + len(PHASES) * self.pads_blocks})
+        return Format(Plan, {"num_counts": self.num_counts})
 
     @cached_property
     def batch_format(self) -> Format:

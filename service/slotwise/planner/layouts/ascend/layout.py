@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from slotwise.planner import limits
 from slotwise.planner.arrays import Int32s, Int64s
-from slotwise.planner.counts import PADDING_TOKENS
+from slotwise.planner.counts import PADDING_TOKENS, Counts
 from slotwise.planner.errors import ConfigError
 from slotwise.planner.format import kernel_view
 from slotwise.planner.kernel import kernel, view
@@ -140,3 +140,9 @@ class AscendLayout(FlatLayout):
 
     def proposal(self, rules: Any) -> Shape:
         return super().proposal(rules.graphs)
+
+    def wastes(self, counts: Counts, decode_batch_tokens: int) -> dict[str, float]:
+        padding = dict(zip(counts.causes, counts.padding_tokens, strict=True))
+        total = max(sum(counts.tokens) + sum(counts.padding_tokens), 1)
+        shares = {cause: padding[cause] / total for cause in ("prefill_alignment", "decode_duplication", "graph")}
+        return super().wastes(counts, decode_batch_tokens) | shares

@@ -1,12 +1,13 @@
 """The flat layout, and its compiled entry point."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, TypeAdapter
 
 from slotwise.planner.arrays import Int32s, Int64s
-from slotwise.planner.counts import StepStats
+from slotwise.planner.counts import Dimensions, Listing, PassStats, StepStats
 from slotwise.planner.errors import ConfigError
 from slotwise.planner.format import kernel_view
 from slotwise.planner.kernel import kernel, view
@@ -16,9 +17,11 @@ from slotwise.planner.layouts.flat.dispatcher import Dispatcher, shape_of
 from slotwise.planner.layouts.flat.executed import ExecutedPass, as_executed
 from slotwise.planner.layouts.flat.fill import count_blocks, fill_flat
 from slotwise.planner.layouts.flat.graph import Graphs, choose_for_step
+from slotwise.planner.layouts.flat.graph_lists import graph_lists, listing_of
 from slotwise.planner.layouts.interface import Layout
 from slotwise.planner.plan import Batch
 from slotwise.planner.requests.delta import Delta
+from slotwise.planner.settings.bucketing import Bucket
 from slotwise.planner.settings.profiles import TWO_LIST_SETTINGS
 from slotwise.planner.shape import Shape
 from slotwise.planner.stages.faults import SOUND, Finding
@@ -61,6 +64,7 @@ class FlatLayout(Layout):
         *("mla", "spec_method", "chunked_prefill", "sequence_parallel_size"),
     )
     causes: ClassVar[tuple[str, ...]] = "graph", "data_parallel"
+    pass_kinds = "uniform", "general", "graphless"  # No size would give a graphless pass a graph.
     entry = plan_flat
     executed_passes = TypeAdapter(Annotated[list[ExecutedPass], Field(max_length=1, fail_fast=True)])
 
@@ -102,3 +106,17 @@ class FlatLayout(Layout):
 
     def as_executed(self, expected: StepStats, passes: list[Any]) -> tuple[StepStats, bool]:
         return as_executed(expected, passes[0]) if passes and expected.passes else (expected, True)
+
+    @cached_property
+    def warmed_shapes(self) -> dict[str, Sequence[Dimensions]]:
+        return graph_lists(self.config, self.dispatcher)
+
+    def listing_of(self, each: PassStats) -> Listing | None:
+        return listing_of(self.config, self.warmed_shapes, each)
+
+    def need_of(self, each: PassStats) -> tuple[str, Bucket] | None:
+        if not each.num_tokens:  # An idle rank's dummy batch.
+            return None
+        if each.reason in ("attention_state", "engine_choice"):
+            return "graphless", each.need
+        return "uniform" if each.uniform_decode else "general", each.need

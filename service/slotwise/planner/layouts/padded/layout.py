@@ -1,12 +1,13 @@
 """The padded layout, and its compiled entry point."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter
 
 from slotwise.planner import limits
-from slotwise.planner.counts import StepStats
+from slotwise.planner.counts import DECODE, EXTEND, PREFILL, Counts, Dimensions, Listing, PassStats, StepStats, waste
 from slotwise.planner.errors import ConfigError, StepError
 from slotwise.planner.format import kernel_view
 from slotwise.planner.kernel import view
@@ -19,7 +20,7 @@ from slotwise.planner.layouts.padded.executed import ExecutedPass, as_executed
 from slotwise.planner.layouts.padded.fill import fill_padded
 from slotwise.planner.layouts.padded.settings import PaddedRules, PaddedSettings, cut_scratch_for, padded_settings_of
 from slotwise.planner.plan import Batch
-from slotwise.planner.settings.bucketing import Bucket
+from slotwise.planner.settings.bucketing import Bucket, ceil_div
 from slotwise.planner.shape import BATCH_PHASES, Shape
 from slotwise.planner.stages.faults import NO_DATA_PARALLEL
 from slotwise.planner.stages.pipeline import plan_step
@@ -45,6 +46,8 @@ class PaddedLayout(Layout):
     )
     causes = "query_length", "prefill_pad_rows", "decode_pad_rows"
     pads_blocks = True
+    has_buckets = True
+    pass_kinds = "prefill", "decode", "drafts"  # A decode with drafts has several rows for each request.
     num_scratch_blocks = 1
     entry = plan_padded
     executed_passes = TypeAdapter(Annotated[list[ExecutedPass], Field(max_length=limits.MAX_NUM_SEQS, fail_fast=True)])
@@ -115,6 +118,32 @@ class PaddedLayout(Layout):
         if not passes or not expected.passes:
             return expected, True
         return as_executed(expected, passes, self._kernel_settings, self._warmed)
+
+    @property
+    def warmed_shapes(self) -> dict[str, Sequence[Dimensions]]:
+        return {"prefill": self.config.prompt_buckets, "decode": self.config.decode_buckets}
+
+    def listing_of(self, each: PassStats) -> Listing:
+        return str(each.phase), each.is_miss, each.shape
+
+    def need_of(self, each: PassStats) -> tuple[str, Bucket]:
+        rows, query, blocks = need = each.need
+        kind = "prefill" if each.phase == "prefill" else "drafts" if rows > each.num_reqs else "decode"
+        num_lists = rows if kind == "prefill" else 1
+        # An observed engine can ask for less than it runs.
+        if each.num_tokens > rows * query or each.num_blocks > num_lists * blocks:
+            need = rows, max(query, ceil_div(each.num_tokens, rows)), max(blocks, ceil_div(each.num_blocks, num_lists))
+        return kind, need
+
+    def wastes(self, counts: Counts, decode_batch_tokens: int) -> dict[str, float]:
+        query_length, prefill_rows, decode_rows = counts.padding_tokens
+        blocks, padding_blocks = counts.kv_blocks, counts.padding_kv_blocks
+        return super().wastes(counts, decode_batch_tokens) | {
+            "prompt_tokens": waste(sum(counts.tokens) - decode_batch_tokens, query_length + prefill_rows),
+            "context_blocks": waste(blocks[EXTEND], padding_blocks[EXTEND] + padding_blocks[PREFILL]),
+            "decode_rows": waste(decode_batch_tokens, decode_rows),
+            "decode_blocks": waste(blocks[DECODE], padding_blocks[DECODE]),
+        }
 
     @cached_property
     def _kernel_settings(self) -> PaddedSettings:

@@ -1,0 +1,88 @@
+"""All that the rest of tuning knows of the shapes that it fits. `tuners.py` chooses the implementation."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+from slotwise.planner.config import Config
+from slotwise.planner.settings.bucketing import Bucket
+from slotwise.stats.shapes import ShapeHistogram
+
+MIN_PASSES = 50
+
+Shapes = dict[str, list[Any]]  # Each list by its name in a config, as it stands in the engine's file.
+Case = tuple[str, float, Bucket | int, Bucket | int]  # What is padded, by what factor, the need and its shape.
+
+
+class Options(NamedTuple):
+    no_graph_cost: int
+    budget: int | None = None
+    prompt_budget: int | None = None
+    decode_budget: int | None = None
+    max_capture_size: int | None = None
+    warm_up_s: float | None = None
+
+
+class Lists(NamedTuple):
+    """A config's lists of shapes, under the load to fit on."""
+
+    passes: dict[str, int]
+    unchanged: Shapes
+    fit: Callable[[str, int], list[Any]]  # Takes a list's name and its budget.
+
+
+class Tuner(ABC):
+    """Fits and scores one config's lists of shapes."""
+
+    warm_up_s: ClassVar[float]  # For each shape. It is assumed, not measured.
+    cost_name: ClassVar[str]
+    options: ClassVar[tuple[str, ...]] = ()  # Those that it takes, beside the budgets of its lists.
+    takes_release: ClassVar[bool] = False  # Whether `--vllm` means anything.
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
+    @abstractmethod
+    def fitted_for(self) -> dict[str, Any]:
+        """The settings that a fit depends on, beside those that every fit does."""
+
+    @abstractmethod
+    def counts(self) -> dict[str, int]:
+        """How many shapes each list has now."""
+
+    @abstractmethod
+    def default_budgets(self) -> dict[str, int]:
+        """Raises ConfigError if the config has nothing to tune."""
+
+    @abstractmethod
+    def lists(self, load: ShapeHistogram, budgets: dict[str, int], options: Options) -> Lists: ...
+
+    @abstractmethod
+    def as_loaded(self, shapes: Shapes) -> dict[str, Any]:
+        """The settings of a worker that has loaded them."""
+
+    @abstractmethod
+    def score(self, load: ShapeHistogram, no_graph_cost: int) -> dict[str, Any]:
+        """What a load would waste under the config's shapes, by the planner's own lookup.
+
+        `cost` is the mean waste, with `no_graph_cost` more padding tokens for each pass that has no warmed graph.
+        """
+
+    @abstractmethod
+    def worst_cases(self) -> Iterator[Case]:
+        """The loads just above each shape. Among all that the shapes cover, one of these is padded most."""
+
+    @abstractmethod
+    def notes(self, report: Mapping[str, Any]) -> Iterator[str]: ...
+
+    def uncovered(self) -> list[dict[str, Any]]:
+        """The loads that would be compiled while serving."""
+        return []
+
+    def line_terms(self, shapes: Shapes) -> dict[str, str]:
+        """Which releases take the line that applies the shapes, and which of a user's settings clash with it."""
+        return {}
+
+    def describe(self) -> str:
+        """Names the config, in the refusal of an option."""
+        return f"profile {self.config.profile}"
