@@ -6,8 +6,9 @@ import pytest
 
 from tests.commands import ROOT
 
+# A config may ask whether its layout is its profile's own, which does not tell which layout that is.
 ASKS = re.compile(
-    r"""\b\w*layout(\.name|["']\])?\)?\s*(==|!=|(not\s+)?in\s+[(\[{])"""  # Compares it.
+    r"""\b\w*layout(\.name|["']\])?\)?\s*(==|!=|(not\s+)?in\s+[(\[{])(?! PROFILES\[)"""  # Compares it.
     r"""|(==|!=)\s*["'](flat|padded)["']"""
     r"""|\[[\w.]*\blayout(\.name)?\]|\.get\([\w.]*\blayout(\.name)?[,)]"""  # Looks it up in a table.
     r"""|\.uses_acl\b"""

@@ -10,6 +10,7 @@ import pytest
 from slotwise.analysis.files import read_lines
 from slotwise.analysis.recording import Recording
 from slotwise.client import Config, connect
+from slotwise.planner.layouts.flat.config import decode_graph_token_sizes
 from slotwise.stats.tally import Tally
 from tests.commands import ROOT
 from tests.tuning.loads import (
@@ -82,7 +83,7 @@ def test_the_report_is_what_real_plans_do_with_the_written_file(tmp_path, settin
         assert scored["without_graph"] == sum(count for (_, reason), count in tally.forward_passes.items() if reason)
         lists = {name: getattr(config, name) for name in scored["shapes"]}
         if DECODE in lists:  # Sizes above the token budget share one graph.
-            lists[DECODE] = config.decode_graph_token_sizes
+            lists[DECODE] = decode_graph_token_sizes(config)
         assert scored["shapes"] == {name: len(sizes) for name, sizes in lists.items()}
     assert report["kept"] == []
     assert report["helps"]

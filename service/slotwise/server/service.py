@@ -125,6 +125,8 @@ class Service:
     def _changing_workers(self) -> Iterator[None]:
         with self._lock:
             yield
-            self.metrics.bucket_sets = [(each.shapes_hash, each.pipeline.layout.name) for each in self._workers.values()]
+            self.metrics.bucket_sets = [
+                (each.shapes_hash, each.pipeline.layout.name) for each in self._workers.values()
+            ]
             self.metrics.unobserved_reasons = [each.reason for each in self._unobserved]
             self.debug.unobserved = tuple(self._unobserved)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from slotwise.client import Batch, ConfigError, PaddedBatch, Planner, Step, StepError
+from slotwise.client import Batch, ConfigError, Planner, Step, StepError
 from slotwise.client.buffers import TorchBuffers
 from slotwise.paged.attention import Span, decode_spans, flat_spans, paged_attention, prefill_spans
 from slotwise.paged.model import PagedModel
@@ -47,8 +47,8 @@ class PagedWorker:
             sampled |= self._keep_samples(batch, tensors, self._forward(batch, tensors))
         return sampled
 
-    def _forward(self, batch: Batch, tensors: Any) -> torch.Tensor:
-        if not isinstance(batch, PaddedBatch):
+    def _forward(self, batch: Any, tensors: Any) -> torch.Tensor:
+        if batch.has_block_table:
             on_host = flat_spans(tensors, batch.num_reqs, self._block_size)
         elif batch.phase == "prefill":
             on_host = prefill_spans(tensors, batch, scratch_block=self.planner.config.num_blocks)
