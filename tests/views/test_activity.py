@@ -198,6 +198,6 @@ def test_history_shows_when_the_padding_was():
 
 
 def test_a_line_chart_has_round_axes_that_hold_every_point():
-    chart = line_chart({"waste": [(10, 0.3), (50, 0.15)]}, {"now": (100, 0.06)}, y_is_share=True)
+    chart = line_chart({"waste": [(10, 0.3), (50, 0.15), (100, 0.06)]})
     assert [tick.label for tick in chart.y_ticks] == ["0%", "10%", "20%", "30%"]
-    assert (chart.lines[0].points, chart.marks[0].points) == ([(10, 0), (50, 50)], [(100, 80)])
+    assert chart.lines[0].points == [(10, 0), (50, 50), (100, 80)]

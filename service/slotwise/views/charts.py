@@ -19,7 +19,6 @@ class Line(NamedTuple):
 
 class LineChart(NamedTuple):
     lines: list[Line]
-    marks: list[Line]  # Of one point each.
     x_ticks: list[Tick]
     y_ticks: list[Tick]
 
@@ -47,7 +46,7 @@ def stack(shares: Mapping[str, Mapping[int, float]], num_bins: int, top: float =
     for name, series in shares.items():
         if any(series.values()):
             heights = levels[name] = {index: heights.get(index, 0) + share for index, share in series.items()}
-    top, y_ticks = _y_axis(top or max(heights.values(), default=0.1), _whole_percent)
+    top, y_ticks = _y_axis(top or max(heights.values(), default=0.1))
     areas = {}
     for name, level in reversed(levels.items()):
         edge = (f"V{100 - 100 * level.get(index, 0) / top:.1f}h1" for index in range(num_bins))
@@ -55,21 +54,20 @@ def stack(shares: Mapping[str, Mapping[int, float]], num_bins: int, top: float =
     return Stack(areas, y_ticks)
 
 
-def line_chart(lines: Mapping[str, Sequence[Point]], marks: Mapping[str, Point], y_is_share: bool) -> LineChart:
-    """Both axes start at zero."""
-    points = [*(point for line in lines.values() for point in line), *marks.values()]
+def line_chart(lines: Mapping[str, Sequence[Point]]) -> LineChart:
+    """Both axes start at zero. Each y is a share."""
+    points = [point for line in lines.values() for point in line]
     right, x_ticks = _axis(max((x for x, _ in points), default=0) or 1, 6, _number)
-    top, y_ticks = _y_axis(max((y for _, y in points), default=0) or 1, _whole_percent if y_is_share else _number)
+    top, y_ticks = _y_axis(max((y for _, y in points), default=0) or 1)
 
     def placed(name: str, line: Sequence[Point]) -> Line:
         return Line(name, [(round(100 * x / right, 2), round(100 - 100 * y / top, 2)) for x, y in line])
 
-    drawn = [placed(name, line) for name, line in lines.items()]
-    return LineChart(drawn, [placed(name, [point]) for name, point in marks.items()], x_ticks, y_ticks)
+    return LineChart([placed(name, line) for name, line in lines.items()], x_ticks, y_ticks)
 
 
-def _y_axis(highest: float, label: Callable[[float], str]) -> tuple[float, list[Tick]]:
-    top, ticks = _axis(highest, 4, label)
+def _y_axis(highest: float) -> tuple[float, list[Tick]]:
+    top, ticks = _axis(highest, 4, _whole_percent)
     return top, [Tick(100 - at, text) for at, text in ticks]
 
 
