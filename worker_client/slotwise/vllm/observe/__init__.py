@@ -1,14 +1,12 @@
 """The general plugin: with SLOTWISE_OBSERVE set, a stock vLLM reports its steps to a sidecar."""
 
-import logging
 import os
 import subprocess
 import sys
 from contextlib import suppress
 from typing import Any
 
-# Under vLLM's own logger, whose handlers are the only ones in its processes.
-logger = logging.getLogger("vllm.slotwise")
+from slotwise.vllm.observe.log import logger
 
 # Set once the sidecar is being told of a failure to load, so that the engine's other processes do not tell it again.
 _TOLD = "SLOTWISE_OBSERVE_TOLD"

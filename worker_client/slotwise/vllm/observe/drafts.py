@@ -17,7 +17,7 @@ import numpy as np
 from slotwise.vllm.adapter.outputs import by_request, listed_columns
 from slotwise.vllm.adapter.releases import explain
 from slotwise.vllm.adapter.results import rejected_drafts, watch_results, when_fetched
-from slotwise.vllm.observe import logger
+from slotwise.vllm.observe.log import logger
 from slotwise.vllm.observe.reporter import Report
 
 # Far more than an engine has in flight. With this many waiting, their results are not coming.

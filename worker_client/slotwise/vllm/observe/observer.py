@@ -12,9 +12,9 @@ from slotwise.vllm.adapter.outputs import by_request
 from slotwise.vllm.adapter.releases import explain
 from slotwise.vllm.adapter.results import has_async_drafts, is_output_rank
 from slotwise.vllm.adapter.runners import UnknownEngineError, is_first_rank
-from slotwise.vllm.observe import logger
 from slotwise.vllm.observe.drafts import AsyncDrafts
 from slotwise.vllm.observe.engines import recognise
+from slotwise.vllm.observe.log import logger
 from slotwise.vllm.observe.notice import Notice, unobserved
 from slotwise.vllm.observe.probes import Probe
 from slotwise.vllm.observe.reporter import Report, Reporter

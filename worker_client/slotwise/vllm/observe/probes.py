@@ -5,7 +5,7 @@ from typing import Any
 
 from slotwise.vllm.adapter.releases import explain
 from slotwise.vllm.adapter.shapes import Shapes
-from slotwise.vllm.observe import logger
+from slotwise.vllm.observe.log import logger
 
 
 class Probe:

@@ -17,7 +17,7 @@ from slotwise.planner.errors import ConfigError
 from slotwise.planner.limits import INT32_MAX
 from slotwise.v1 import planner_pb2 as pb
 from slotwise.vllm.adapter.releases import installed_release
-from slotwise.vllm.observe import logger
+from slotwise.vllm.observe.log import logger
 from slotwise.vllm.observe.notice import repeat, unobserved
 from slotwise.wire import MAX_OBSERVED_STEPS
 from slotwise.wire.observed import Note
