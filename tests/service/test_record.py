@@ -124,7 +124,7 @@ def test_a_full_disk_drops_steps_from_the_recording_only_and_leaves_whole_files(
             for pid in children_of(sidecar):
                 resource.prlimit(pid, resource.RLIMIT_FSIZE, (num_bytes, resource.RLIM_INFINITY))
 
-        limit_files_to(len(config().model_dump_json()) + 400)  # Room for the header and the first few steps.
+        limit_files_to(len(json.dumps(config().to_dict())) + 300)  # Room for the header and the first few steps.
         batch(planner, new("a", 1, 0, 1, [1]), agreed={"num_tokens": 2, "graph_mode": "PIECEWISE"})
         for _ in range(20):
             assert batch(planner, known("a", 1, 1))["slot_mapping"] == [[5]]
