@@ -17,7 +17,7 @@ from slotwise.planner.arrays import UInt32s
 from slotwise.planner.core import Entry, run_entry
 from slotwise.planner.kernel import address_of, array_at, copy_bytes, kernel, view
 
-SEQUENCE, KIND, LENGTH, CHECKSUM, IS_ASLEEP = range(5)
+SEQUENCE, KIND, LENGTH, CHECKSUM, IS_ASLEEP, NUM_SLEEPS = range(6)
 HEADER_WORDS = 16  # A cache line.
 HEADER_BYTES = 4 * HEADER_WORDS
 STEP, SNAPSHOT, PLAN, RESPONSE = range(1, 5)  # A response is a serialised AttachResponse.
@@ -31,6 +31,7 @@ _send: Any = types.ExternalFunction("send", types.intp(types.intc, types.intp, t
 _MONOTONIC = time.CLOCK_MONOTONIC
 # A full doorbell has rung already, and a closed one shows when the answer is awaited.
 _RING_FLAGS = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+_SPIN_AFTER_RING_NS = 400_000  # The worker rings before it has made its step.
 _CLOCK, _RING = 32, 60  # Bytes of the private header that have room for a timespec, and for the doorbell's byte.
 
 
@@ -43,6 +44,14 @@ class Boxes(NamedTuple):
 def send_message(boxes_address: int, doorbell: int, kind: int, data: bytearray) -> None:
     """An entry point. The message must fit the outbox."""
     _post(view(Boxes, boxes_address), doorbell, kind, address_of(data), len(data))
+
+
+def wake_peer(boxes_address: int, doorbell: int) -> None:
+    """An entry point, for a worker that is about to make a step. The sidecar then wakes up in the meantime."""
+    boxes = view(Boxes, boxes_address)
+    if boxes.inbox[IS_ASLEEP]:
+        boxes.private[NUM_SLEEPS] = boxes.inbox[NUM_SLEEPS]
+        _send(doorbell, address_of(boxes.private) + _RING, 1, _RING_FLAGS)
 
 
 def collect_message(boxes_address: int, spin_ns: int) -> int:
@@ -60,7 +69,7 @@ def answer_message(boxes_address: int, doorbell: int, spin_ns: int, entry_addres
     private, started = address_of(boxes.private), _now(boxes)
     length = _collect(boxes, spin_ns)
     while length == NOTHING_YET and _recv(doorbell, private + _RING, 1, 0) > 0:
-        length = _collect(boxes, 0)
+        length = _collect(boxes, _SPIN_AFTER_RING_NS)
     arrived = _now(boxes)
     if length < 0 or boxes.private[KIND] != STEP:
         return length, arrived - started, 0, 0
@@ -81,7 +90,10 @@ def _post(boxes: Boxes, doorbell: int, kind: int, address: int, length: int) -> 
     outbox[SEQUENCE] += 1
     _fence()
     if boxes.inbox[IS_ASLEEP]:
-        _send(doorbell, address_of(boxes.private) + _RING, 1, _RING_FLAGS)
+        _fence()
+        num_sleeps = boxes.inbox[NUM_SLEEPS]
+        if not num_sleeps or num_sleeps != boxes.private[NUM_SLEEPS]:  # Or `wake_peer` has rung for this sleep.
+            _send(doorbell, address_of(boxes.private) + _RING, 1, _RING_FLAGS)
 
 
 @kernel
@@ -92,8 +104,11 @@ def _collect(boxes: Boxes, spin_ns: int) -> int:
     """
     inbox, outbox, private = boxes
     started = _now(boxes) if inbox[SEQUENCE] == private[SEQUENCE] else 0
+    outbox[IS_ASLEEP] = 0
     while inbox[SEQUENCE] == private[SEQUENCE]:
         if _now(boxes) - started >= spin_ns:
+            outbox[NUM_SLEEPS] += 1
+            _fence()
             outbox[IS_ASLEEP] = 1
             _fence()  # Either the peer sees that, or this sees its message.
             if inbox[SEQUENCE] == private[SEQUENCE]:

@@ -6,22 +6,32 @@ import os
 import select
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
 from slotwise.planner.compiler import compiled
 from slotwise.planner.errors import WireError
 from slotwise.planner.kernel import Pinned
-from slotwise.wire.mailbox import GARBLED, HEADER_BYTES, KIND, NOTHING_YET, Boxes, collect_message, send_message
+from slotwise.wire.mailbox import (
+    GARBLED,
+    HEADER_BYTES,
+    KIND,
+    NOTHING_YET,
+    Boxes,
+    collect_message,
+    send_message,
+    wake_peer,
+)
 
 IS_SUPPORTED = hasattr(os, "memfd_create")
 _KEPT_BYTES = 2**20
 
 
-def load_link_kernels() -> tuple[Callable[[int, int, int, bytearray], None], Callable[[int, int], int]]:
-    return compiled(send_message), compiled(collect_message, releases_gil=True)
+def load_link_kernels() -> tuple[Any, Any, Any]:
+    return compiled(send_message), compiled(collect_message, releases_gil=True), compiled(wake_peer)
 
 
 class Link:
@@ -39,9 +49,12 @@ class Link:
         self.boxes = Pinned(Boxes(inbox, outbox, np.frombuffer(self._own, np.uint32)))
         self._capacity = outbox.nbytes - HEADER_BYTES
         self._header, self._received = self.boxes.record.private.data, memoryview(self._own)[HEADER_BYTES:]
-        self._send, self._collect = load_link_kernels()
+        self._send, self._collect, self._wake = load_link_kernels()
         self._poll = select.poll()
         self._poll.register(doorbell, select.POLLIN)
+
+    def wake_peer(self) -> None:
+        self._wake(self.boxes.address, self.doorbell.fileno())
 
     def send(self, kind: int, data: bytearray) -> None:
         self.require_room(len(data))

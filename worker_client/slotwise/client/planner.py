@@ -82,6 +82,8 @@ class Planner:
 
     def plan(self, step: Step) -> Plan:
         """Plan the next step. A step that raises changes nothing."""
+        if self._sidecar is not None:
+            self._sidecar.expect_step()
         delta = self._resolve(step)
         return self._finish(delta, self._sidecar is not None and self._sidecar.send(delta, False))
 

@@ -51,6 +51,9 @@ class SharedMemory:
             raise
         doorbell.settimeout(None)
 
+    def expect_step(self) -> None:
+        self._link.wake_peer()
+
     def send_step(self, step: bytearray, ahead: bool) -> None:
         self._link.send(STEP, step)
         self._num_sent = len(step)

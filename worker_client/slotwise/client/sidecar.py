@@ -57,6 +57,10 @@ class Sidecar:
         stream = self._stream
         return None if stream is None else "grpc" if isinstance(stream, Stream) else "shm"
 
+    def expect_step(self) -> None:
+        if (stream := self._stream) is not None:
+            stream.expect_step()
+
     def send(self, delta: Delta, ahead: bool) -> bool:
         """Whether a plan is on its way. If not, the caller falls back."""
         if self._in_flight is not None:

@@ -37,6 +37,9 @@ class Stream:
             raise
         self.offer = opened.shared_memory if opened.HasField("shared_memory") else None
 
+    def expect_step(self) -> None:
+        """gRPC has no way to wake the sidecar ahead of a step."""
+
     def send_step(self, step: bytearray, ahead: bool) -> None:
         """`ahead` says that the caller has other work before it receives."""
         self._call.outbox.put(pb.AttachRequest(step=bytes(step)))

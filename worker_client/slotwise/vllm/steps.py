@@ -2,7 +2,8 @@
 
 import struct
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from itertools import compress, count, repeat
 from typing import Any
 
@@ -31,13 +32,13 @@ def to_step(scheduler_output: Any, num_rejected_tokens: Mapping[str, int] | None
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise StepError(explain(error), "scheduler_output") from error
     try:
+        pack = _packer(len(listed))
         prompts = num_drafts = num_rejected = _ABSENT * len(listed)
         if drafts:
-            num_drafts = struct.pack(f"{len(listed)}i", *map(len, map(drafts.get, listed, repeat(()))))
+            num_drafts = pack(*map(len, map(drafts.get, listed, repeat(()))))
         if num_rejected_tokens is not None:
-            num_rejected = struct.pack(f"{len(listed)}i", *map(num_rejected_tokens.get, listed, repeat(ABSENT)))
-        known = struct.pack(f"{3 * len(listed)}i", *outputs, *computed, *counts)
-        columns = b"".join((prompts, known, num_drafts, num_rejected))
+            num_rejected = pack(*map(num_rejected_tokens.get, listed, repeat(ABSENT)))
+        columns = b"".join((prompts, pack(*outputs), pack(*computed), pack(*counts), num_drafts, num_rejected))
         return Step._from_packed(listed, finished_ids, columns, _changes(arrivals, tables))
     except AttributeError as error:
         raise StepError(explain(error), "scheduler_output") from error
@@ -53,6 +54,11 @@ def to_step(scheduler_output: Any, num_rejected_tokens: Mapping[str, int] | None
             new_block_ids=tables,
         )
         raise StepError(f"cannot be read: {error}", "scheduler_output") from None
+
+
+@cache
+def _packer(num_reqs: int) -> Callable[..., bytes]:
+    return struct.Struct(f"{num_reqs}i").pack
 
 
 def _changes(arrivals: dict[int, int], tables: Sequence[Any]) -> BlockChanges:
