@@ -31,17 +31,27 @@ REFUSAL_KIND_STEP: RefusalKind
 REFUSAL_KIND_WIRE: RefusalKind
 
 class PlanRequest(_message.Message):
-    __slots__ = ("config", "requests", "agreed")
+    __slots__ = ("config", "requests", "agreed", "block_copies")
     CONFIG_FIELD_NUMBER: _ClassVar[int]
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
     AGREED_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_COPIES_FIELD_NUMBER: _ClassVar[int]
     config: Config
     requests: _containers.RepeatedCompositeFieldContainer[Request]
     agreed: Agreed
-    def __init__(self, config: _Optional[_Union[Config, _Mapping]] = ..., requests: _Optional[_Iterable[_Union[Request, _Mapping]]] = ..., agreed: _Optional[_Union[Agreed, _Mapping]] = ...) -> None: ...
+    block_copies: _containers.RepeatedCompositeFieldContainer[BlockCopy]
+    def __init__(self, config: _Optional[_Union[Config, _Mapping]] = ..., requests: _Optional[_Iterable[_Union[Request, _Mapping]]] = ..., agreed: _Optional[_Union[Agreed, _Mapping]] = ..., block_copies: _Optional[_Iterable[_Union[BlockCopy, _Mapping]]] = ...) -> None: ...
+
+class BlockCopy(_message.Message):
+    __slots__ = ("source", "destination")
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    DESTINATION_FIELD_NUMBER: _ClassVar[int]
+    source: int
+    destination: int
+    def __init__(self, source: _Optional[int] = ..., destination: _Optional[int] = ...) -> None: ...
 
 class Config(_message.Message):
-    __slots__ = ("profile", "model", "engine_id", "rank", "num_blocks", "null_block", "kv_groups", "slot_dtype", "max_num_seqs", "max_num_batched_tokens", "max_model_len", "max_tracked_requests", "num_spec_tokens", "async_spec", "order", "decode_threshold", "graph_rule", "graph_mode", "max_cudagraph_capture_size", "performance_mode", "capture_sizes", "layout", "max_prefill_batch_size", "merged_prefill", "contiguous_pa", "always_one_logit", "graph_bypass", "prefill_grouping", "launch_cost", "attention_parity_tokens", "prefill_memory_budget", "head_size", "bucketing", "prompt_buckets", "decode_buckets", "bucket_file", "num_kv_heads", "num_heads", "dtype_bytes", "fused_attention", "pcp_size", "pcp_rank", "pcp_split", "dcp_size", "dcp_rank", "cp_interleave", "mla", "spec_method", "chunked_prefill", "sequence_parallel_size", "prefill_cudagraph_capture_token_sizes", "decode_cudagraph_capture_request_sizes", "max_decode_cudagraph_capture_tokens", "async_scheduling_depth")
+    __slots__ = ("profile", "model", "engine_id", "rank", "num_blocks", "null_block", "kv_groups", "slot_dtype", "max_num_seqs", "max_num_batched_tokens", "max_model_len", "max_tracked_requests", "num_spec_tokens", "async_spec", "order", "decode_threshold", "graph_rule", "graph_mode", "max_cudagraph_capture_size", "performance_mode", "capture_sizes", "layout", "max_prefill_batch_size", "merged_prefill", "contiguous_pa", "always_one_logit", "graph_bypass", "prefill_grouping", "launch_cost", "attention_parity_tokens", "prefill_memory_budget", "head_size", "bucketing", "prompt_buckets", "decode_buckets", "bucket_file", "num_kv_heads", "num_heads", "dtype_bytes", "fused_attention", "pcp_size", "pcp_rank", "pcp_split", "dcp_size", "dcp_rank", "cp_interleave", "mla", "spec_method", "chunked_prefill", "sequence_parallel_size", "prefill_cudagraph_capture_token_sizes", "decode_cudagraph_capture_request_sizes", "max_decode_cudagraph_capture_tokens", "async_scheduling_depth", "prefix_match_unit", "prefix_replay_tokens")
     PROFILE_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     ENGINE_ID_FIELD_NUMBER: _ClassVar[int]
@@ -96,6 +106,8 @@ class Config(_message.Message):
     DECODE_CUDAGRAPH_CAPTURE_REQUEST_SIZES_FIELD_NUMBER: _ClassVar[int]
     MAX_DECODE_CUDAGRAPH_CAPTURE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ASYNC_SCHEDULING_DEPTH_FIELD_NUMBER: _ClassVar[int]
+    PREFIX_MATCH_UNIT_FIELD_NUMBER: _ClassVar[int]
+    PREFIX_REPLAY_TOKENS_FIELD_NUMBER: _ClassVar[int]
     profile: str
     model: str
     engine_id: str
@@ -150,7 +162,9 @@ class Config(_message.Message):
     decode_cudagraph_capture_request_sizes: _containers.RepeatedScalarFieldContainer[int]
     max_decode_cudagraph_capture_tokens: int
     async_scheduling_depth: int
-    def __init__(self, profile: _Optional[str] = ..., model: _Optional[str] = ..., engine_id: _Optional[str] = ..., rank: _Optional[int] = ..., num_blocks: _Optional[int] = ..., null_block: _Optional[int] = ..., kv_groups: _Optional[_Iterable[_Union[KvGroup, _Mapping]]] = ..., slot_dtype: _Optional[str] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_tracked_requests: _Optional[int] = ..., num_spec_tokens: _Optional[int] = ..., async_spec: bool = ..., order: _Optional[str] = ..., decode_threshold: _Optional[int] = ..., graph_rule: _Optional[str] = ..., graph_mode: _Optional[str] = ..., max_cudagraph_capture_size: _Optional[int] = ..., performance_mode: _Optional[str] = ..., capture_sizes: _Optional[_Iterable[int]] = ..., layout: _Optional[str] = ..., max_prefill_batch_size: _Optional[int] = ..., merged_prefill: bool = ..., contiguous_pa: bool = ..., always_one_logit: bool = ..., graph_bypass: _Optional[str] = ..., prefill_grouping: _Optional[str] = ..., launch_cost: _Optional[int] = ..., attention_parity_tokens: _Optional[int] = ..., prefill_memory_budget: _Optional[int] = ..., head_size: _Optional[int] = ..., bucketing: _Optional[_Union[Bucketing, _Mapping]] = ..., prompt_buckets: _Optional[_Iterable[_Union[Bucket, _Mapping]]] = ..., decode_buckets: _Optional[_Iterable[_Union[Bucket, _Mapping]]] = ..., bucket_file: _Optional[str] = ..., num_kv_heads: _Optional[int] = ..., num_heads: _Optional[int] = ..., dtype_bytes: _Optional[int] = ..., fused_attention: bool = ..., pcp_size: _Optional[int] = ..., pcp_rank: _Optional[int] = ..., pcp_split: _Optional[str] = ..., dcp_size: _Optional[int] = ..., dcp_rank: _Optional[int] = ..., cp_interleave: _Optional[int] = ..., mla: bool = ..., spec_method: _Optional[str] = ..., chunked_prefill: bool = ..., sequence_parallel_size: _Optional[int] = ..., prefill_cudagraph_capture_token_sizes: _Optional[_Iterable[int]] = ..., decode_cudagraph_capture_request_sizes: _Optional[_Iterable[int]] = ..., max_decode_cudagraph_capture_tokens: _Optional[int] = ..., async_scheduling_depth: _Optional[int] = ...) -> None: ...
+    prefix_match_unit: int
+    prefix_replay_tokens: int
+    def __init__(self, profile: _Optional[str] = ..., model: _Optional[str] = ..., engine_id: _Optional[str] = ..., rank: _Optional[int] = ..., num_blocks: _Optional[int] = ..., null_block: _Optional[int] = ..., kv_groups: _Optional[_Iterable[_Union[KvGroup, _Mapping]]] = ..., slot_dtype: _Optional[str] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., max_model_len: _Optional[int] = ..., max_tracked_requests: _Optional[int] = ..., num_spec_tokens: _Optional[int] = ..., async_spec: bool = ..., order: _Optional[str] = ..., decode_threshold: _Optional[int] = ..., graph_rule: _Optional[str] = ..., graph_mode: _Optional[str] = ..., max_cudagraph_capture_size: _Optional[int] = ..., performance_mode: _Optional[str] = ..., capture_sizes: _Optional[_Iterable[int]] = ..., layout: _Optional[str] = ..., max_prefill_batch_size: _Optional[int] = ..., merged_prefill: bool = ..., contiguous_pa: bool = ..., always_one_logit: bool = ..., graph_bypass: _Optional[str] = ..., prefill_grouping: _Optional[str] = ..., launch_cost: _Optional[int] = ..., attention_parity_tokens: _Optional[int] = ..., prefill_memory_budget: _Optional[int] = ..., head_size: _Optional[int] = ..., bucketing: _Optional[_Union[Bucketing, _Mapping]] = ..., prompt_buckets: _Optional[_Iterable[_Union[Bucket, _Mapping]]] = ..., decode_buckets: _Optional[_Iterable[_Union[Bucket, _Mapping]]] = ..., bucket_file: _Optional[str] = ..., num_kv_heads: _Optional[int] = ..., num_heads: _Optional[int] = ..., dtype_bytes: _Optional[int] = ..., fused_attention: bool = ..., pcp_size: _Optional[int] = ..., pcp_rank: _Optional[int] = ..., pcp_split: _Optional[str] = ..., dcp_size: _Optional[int] = ..., dcp_rank: _Optional[int] = ..., cp_interleave: _Optional[int] = ..., mla: bool = ..., spec_method: _Optional[str] = ..., chunked_prefill: bool = ..., sequence_parallel_size: _Optional[int] = ..., prefill_cudagraph_capture_token_sizes: _Optional[_Iterable[int]] = ..., decode_cudagraph_capture_request_sizes: _Optional[_Iterable[int]] = ..., max_decode_cudagraph_capture_tokens: _Optional[int] = ..., async_scheduling_depth: _Optional[int] = ..., prefix_match_unit: _Optional[int] = ..., prefix_replay_tokens: _Optional[int] = ...) -> None: ...
 
 class Bucketing(_message.Message):
     __slots__ = ("strategy", "prompt_bs", "prompt_query", "prompt_ctx", "decode_bs", "decode_block", "lin_includes_max", "skip_decode_block_clamp", "slice_size", "slice_threshold")
@@ -197,7 +211,7 @@ class Bucket(_message.Message):
     def __init__(self, shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class KvGroup(_message.Message):
-    __slots__ = ("block_size", "kernel_block_size", "sliding_window", "recurrent", "num_speculative_blocks", "sharded", "attention_chunk_size")
+    __slots__ = ("block_size", "kernel_block_size", "sliding_window", "recurrent", "num_speculative_blocks", "sharded", "attention_chunk_size", "guarded")
     BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
     KERNEL_BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
     SLIDING_WINDOW_FIELD_NUMBER: _ClassVar[int]
@@ -205,6 +219,7 @@ class KvGroup(_message.Message):
     NUM_SPECULATIVE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     SHARDED_FIELD_NUMBER: _ClassVar[int]
     ATTENTION_CHUNK_SIZE_FIELD_NUMBER: _ClassVar[int]
+    GUARDED_FIELD_NUMBER: _ClassVar[int]
     block_size: int
     kernel_block_size: int
     sliding_window: int
@@ -212,7 +227,8 @@ class KvGroup(_message.Message):
     num_speculative_blocks: int
     sharded: bool
     attention_chunk_size: int
-    def __init__(self, block_size: _Optional[int] = ..., kernel_block_size: _Optional[int] = ..., sliding_window: _Optional[int] = ..., recurrent: bool = ..., num_speculative_blocks: _Optional[int] = ..., sharded: bool = ..., attention_chunk_size: _Optional[int] = ...) -> None: ...
+    guarded: bool
+    def __init__(self, block_size: _Optional[int] = ..., kernel_block_size: _Optional[int] = ..., sliding_window: _Optional[int] = ..., recurrent: bool = ..., num_speculative_blocks: _Optional[int] = ..., sharded: bool = ..., attention_chunk_size: _Optional[int] = ..., guarded: bool = ...) -> None: ...
 
 class Request(_message.Message):
     __slots__ = ("id", "num_prompt_tokens", "num_computed_tokens", "num_scheduled_tokens", "num_output_tokens", "num_draft_tokens", "num_rejected_tokens", "block_ids")

@@ -16,6 +16,7 @@ from numba.extending import intrinsic
 from slotwise.planner.arrays import UInt32s
 from slotwise.planner.core import Entry, run_entry
 from slotwise.planner.kernel import address_of, array_at, copy_bytes, kernel, view
+from slotwise.planner.stages import pipeline
 
 SEQUENCE, KIND, LENGTH, CHECKSUM, IS_ASLEEP, NUM_SLEEPS = range(6)
 HEADER_WORDS = 16  # A cache line.
@@ -74,7 +75,7 @@ def answer_message(boxes_address: int, doorbell: int, spin_ns: int, entry_addres
     if length < 0 or boxes.private[KIND] != STEP:
         return length, arrived - started, 0, 0
     # Kernels index with what they have written, so the plan is made in private, where the worker cannot change it.
-    outcome = run_entry(entry, private + HEADER_BYTES, length, False)
+    outcome = run_entry(entry, private + HEADER_BYTES, length, pipeline.PLAN)
     planned_ns = _now(boxes) - arrived
     if 0 < outcome <= 4 * len(boxes.outbox) - HEADER_BYTES:
         _post(boxes, doorbell, PLAN, entry.plan, outcome)

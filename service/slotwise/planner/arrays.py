@@ -18,6 +18,8 @@ Int32Cube = Annotated[NDArray[np.int32], "int32", 3]
 Int64s = Annotated[NDArray[np.int64], "int64", 1]
 Int64Grid = Annotated[NDArray[np.int64], "int64", 2]
 UInt8s = Annotated[NDArray[np.uint8], "uint8", 1]
+UInt8Grid = Annotated[NDArray[np.uint8], "uint8", 2]
+UInt8Cube = Annotated[NDArray[np.uint8], "uint8", 3]
 UInt32s = Annotated[NDArray[np.uint32], "uint32", 1]
 Float64s = Annotated[NDArray[np.float64], "float64", 1]
 Bools = Annotated[NDArray[np.bool_], "bool", 1]
@@ -39,7 +41,7 @@ def host_list(values: Any, field: str, req_id: str | None = None) -> Sequence[An
     return listed
 
 
-def int32s(values: Sequence[Any], blame: Callable[[int], tuple[str, str]], optional: bool = False) -> Int32s:
+def int32s(values: Sequence[Any], blame: Callable[[int], tuple[str, str | None]], optional: bool = False) -> Int32s:
     """Whole numbers from 0 up as a new array. `blame` gives the field and request id of an index."""
     # Packing calls __index__, which would wait for a device tensor, so it sees plain ints only.
     if countOf(map(type, values), int) == len(values):
@@ -59,7 +61,7 @@ def int32s(values: Sequence[Any], blame: Callable[[int], tuple[str, str]], optio
     )
 
 
-def _whole_number(value: Any, field: str, req_id: str) -> int:
+def _whole_number(value: Any, field: str, req_id: str | None) -> int:
     _refuse_device_tensor(value, field, req_id)
     number = value.tolist() if hasattr(value, "tolist") else value
     if number is None:

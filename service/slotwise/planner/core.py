@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from slotwise.planner.cache_faults import CacheFaultError
 from slotwise.planner.compiler import compiled, compiled_address
 from slotwise.planner.config import Config
 from slotwise.planner.errors import WireError
@@ -12,11 +13,12 @@ from slotwise.planner.plan import Plan
 from slotwise.planner.requests.block_table import update_table
 from slotwise.planner.requests.delta import Delta
 from slotwise.planner.requests.fixed_rows import FixedRows
-from slotwise.planner.requests.snapshot import forget_requests
+from slotwise.planner.requests.snapshot import forget_requests, restore_snapshot
 from slotwise.planner.requests.state import RequestState
 from slotwise.planner.shape import Shape
-from slotwise.planner.stages.faults import SOUND, refusal
-from slotwise.planner.stages.pipeline import complete_step, follow_plan
+from slotwise.planner.stages.faults import CACHE_FAULTS, SOUND, refusal
+from slotwise.planner.stages.guard import read_faults
+from slotwise.planner.stages.pipeline import DESPITE_FAULTS, PLAN, TRIAL, complete_step, follow_plan
 from slotwise.planner.stages.workspace import workspace_for
 from slotwise.planner.step import Step
 
@@ -58,9 +60,9 @@ class Pipeline:
         self._complete(self._work.address, delta._data)
         return delta
 
-    def plan(self, delta: Delta) -> Plan:
+    def plan(self, delta: Delta, despite_faults: bool = False) -> Plan:
         """Plan the step that was resolved last."""
-        outcome = self._run(self.entry.address, delta._data, False)
+        outcome = self._run(self.entry.address, delta._data, DESPITE_FAULTS if despite_faults else PLAN)
         if outcome <= 0:
             raise self._refusal(delta, outcome)
         self.fixed_rows.commit(delta)
@@ -73,12 +75,26 @@ class Pipeline:
         self.fixed_rows.commit(delta)
         return self._plan_of(delta, data)
 
-    def propose(self, delta: Delta) -> Shape:
-        """How a trial step would run without other ranks. Changes nothing."""
-        outcome = self._run(self.entry.address, delta._data, True)
+    def check(self, delta: Delta) -> None:
+        """Raise what `plan` would. Changes nothing."""
+        outcome = self._run(self.entry.address, delta._data, TRIAL)
         if outcome == 0 or self._work.record.out.finding[0] != SOUND:
             raise self._refusal(delta, outcome)
+
+    def propose(self, delta: Delta) -> Shape:
+        """How a trial step would run without other ranks. Changes nothing."""
+        self.check(delta)
         return self.layout.proposal(self._rules.record)
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        unguarded = [index for index, group in enumerate(self.config.kv_groups) if not group.guarded]
+        problem = "KV group {} is not guarded, so faults across steps in its blocks go unseen"
+        return *self.layout.warnings, *map(problem.format, unguarded)
+
+    def restore(self, snapshot: bytes | bytearray) -> None:
+        restore_snapshot(self.state, snapshot)
+        self.fixed_rows = FixedRows(self.state, self.layout.step_format)
 
     def forget_requests(self) -> None:
         forget_requests(self.state)
@@ -86,7 +102,7 @@ class Pipeline:
 
     def run(self, step: bytearray) -> int:
         """For a sidecar: plan a delta's bytes. The next three methods take the outcome, until the next step is run."""
-        return self._run(self.entry.address, step, False)
+        return self._run(self.entry.address, step, PLAN)
 
     def require_planned(self, step: bytearray, outcome: int) -> None:
         if outcome <= 0:
@@ -102,7 +118,10 @@ class Pipeline:
     def _refusal(self, delta: Delta, outcome: int) -> Exception:
         if outcome == 0:
             return RuntimeError("a kernel has raised an exception")
-        return refusal(delta, *self._work.record.out.finding.tolist())
+        work = self._work.record
+        if work.out.finding[0] == CACHE_FAULTS:
+            return CacheFaultError(read_faults(delta, self.state, work.guard))
+        return refusal(delta, *work.out.finding.tolist())
 
     def _plan_of(self, delta: Delta, data: bytearray) -> Plan:
         state = self.state
@@ -121,9 +140,9 @@ def read_plan(layout: Layout, delta: Delta, data: bytearray) -> Plan:
 
 
 @kernel
-def run_entry(entry: Entry, address: int, length: int, is_trial: bool) -> int:
-    return call_at(entry.function, (entry.workspace, entry.rules, address, length, is_trial))
+def run_entry(entry: Entry, address: int, length: int, mode: int) -> int:
+    return call_at(entry.function, (entry.workspace, entry.rules, address, length, mode))
 
 
-def _run(entry_address: int, data: bytearray, is_trial: bool) -> int:
-    return run_entry(view(Entry, entry_address), address_of(data), len(data), is_trial)
+def _run(entry_address: int, data: bytearray, mode: int) -> int:
+    return run_entry(view(Entry, entry_address), address_of(data), len(data), mode)

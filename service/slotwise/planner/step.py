@@ -55,6 +55,7 @@ class Step:
 
     An optional column may be left out, or hold None for the requests to which it does not apply.
     An entry of `block_ids` (the whole table) or `new_block_ids` (to append) has one list per KV group.
+    `block_copies` are pairs of a source and a destination block, which the worker copies before the forward pass.
     """
 
     def __init__(
@@ -70,6 +71,7 @@ class Step:
         block_ids: Column | None = None,
         new_block_ids: Column | None = None,
         finished: Collection[str] = (),
+        block_copies: Column = (),
         agreed: Agreed | None = None,
     ) -> None:
         self.req_ids: Sequence[str] = _ids(req_ids, "id")
@@ -85,10 +87,16 @@ class Step:
         rejected = self._optional_counts(num_rejected_tokens, "num_rejected_tokens")
         self._counts = np.concatenate((prompts, outputs, computed, scheduled, drafts, rejected)).tobytes()
         self._block_changes = self._blocks(block_ids, new_block_ids, prompts)
+        self._block_copies: Sequence[Any] = _copies(block_copies)
 
     @classmethod
     def _from_packed(
-        cls, req_ids: Sequence[str], finished: tuple[str, ...], counts: bytes, block_changes: BlockChanges
+        cls,
+        req_ids: Sequence[str],
+        finished: tuple[str, ...],
+        counts: bytes,
+        block_changes: BlockChanges,
+        block_copies: Sequence[Any] = (),
     ) -> "Step":
         """For a scheduler's own output, which needs only the planner's checks.
 
@@ -97,12 +105,13 @@ class Step:
         step = object.__new__(cls)
         step.req_ids, step.finished, step.agreed = req_ids, finished, None
         step._counts, step._block_changes = counts, block_changes
+        step._block_copies = block_copies and _copies(block_copies)
         return step
 
     @classmethod
     def from_dict(cls, step: object) -> "Step":
         """Read the JSON form: one line of a recording. The key `ran` has no bearing on a plan."""
-        step = _object(step, frozenset(("requests", "finished", "agreed", "ran")), "step")
+        step = _object(step, frozenset(("requests", "finished", "block_copies", "agreed", "ran")), "step")
         requests = host_list(_or_empty(step.get("requests")), "requests")
         for position, request in enumerate(requests):
             if not isinstance(request, dict) or not request.keys() <= _REQUEST_KEYS:
@@ -116,6 +125,7 @@ class Step:
             [request.get("id") for request in requests],
             **{key: [request.get(key) for request in requests] for key in keys},
             finished=_or_empty(step.get("finished")),
+            block_copies=_or_empty(step.get("block_copies")),
             agreed=agreed,
         )
 
@@ -163,6 +173,15 @@ class Step:
             counts[index] = its_lengths[: counts.shape[1]]
         arrivals = {index: int(prompts[index]) for index in replaced}
         return arrivals, first_with, counts, int32s(ids, owners.__getitem__)
+
+
+def _copies(values: Any) -> list[list[int]]:
+    pairs = [host_list(pair, "block_copies") for pair in host_list(values, "block_copies")]
+    if any(len(pair) != 2 for pair in pairs):
+        raise StepError("must hold pairs of a source and a destination block, such as [[3, 7]]", "block_copies")
+    blocks: Any = int32s([block for pair in pairs for block in pair], lambda _: ("block_copies", None))
+    checked: list[list[int]] = blocks.reshape(-1, 2).tolist()
+    return checked
 
 
 def _ids(values: object, field: str) -> tuple[str, ...]:

@@ -6,6 +6,7 @@ Importing this loads neither torch nor Numba.
 from slotwise.client.config import Config
 from slotwise.client.gaudi_env import read_gaudi_env
 from slotwise.client.planner import PendingPlan, Planner, connect
+from slotwise.planner.cache_faults import CacheFault, CacheFaultError
 from slotwise.planner.counts import PHASES
 from slotwise.planner.errors import (
     ConfigError,
@@ -32,6 +33,8 @@ __all__ = [
     "Agreed",
     "AscendBatch",
     "Batch",
+    "CacheFault",
+    "CacheFaultError",
     "Config",
     "ConfigError",
     "FlatBatch",

@@ -66,7 +66,7 @@ class Planner:
         self._sidecar = Sidecar(endpoint, self._local, transport, timeout_s, fallback) if endpoint else None
         self._pending: PendingPlan | None = None
         self._closed = False
-        self.warnings = self._local.layout.warnings
+        self.warnings = self._local.warnings
         for warning in self.warnings:
             logger.warning("%s", warning)
 
@@ -112,6 +112,10 @@ class Planner:
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
+
+    def _restore(self, snapshot: bytes | bytearray) -> None:
+        """Start in mid-run, before the first step. A sidecar asks for the state when the step's number surprises it."""
+        self._local.restore(snapshot)
 
     def _finish(self, delta: Delta, is_sent: bool) -> Plan:
         self._pending = None

@@ -90,15 +90,16 @@ class Sidecar:
             plan = self._mirror.follow(delta, self._resync(stream, step) if data is None else data)
         except StepError as error:
             self._in_flight = None
-            if not self._fallback:
-                raise
-            refusal = str(error)
+            refusal = error.with_traceback(None)
         except (UnavailableError, InputError) as error:
             self._lose(error)
             return None
         else:
             self._in_flight = self._alone_since = None
             return plan
+        if not self._fallback:
+            self._mirror.check(delta)  # Its error says more, since a refusal on the wire lists no cache faults.
+            raise refusal
         # The planner here has the last word. A sidecar that it overrules would need the whole state each time.
         plan = self._mirror.plan(delta)
         self._lose(UnavailableError(f"sidecar at {self._endpoint.target} refuses a sound step: {refusal}"), 1)

@@ -10,7 +10,7 @@ from typing import Any
 from slotwise.planner.arrays import ABSENT
 from slotwise.planner.errors import StepError
 from slotwise.planner.step import BlockChanges, Step
-from slotwise.vllm.adapter.outputs import by_request, listed_columns
+from slotwise.vllm.adapter.outputs import block_copies, by_request, listed_columns
 from slotwise.vllm.adapter.releases import explain
 
 _ZERO = array("i", [0])
@@ -39,7 +39,9 @@ def to_step(scheduler_output: Any, num_rejected_tokens: Mapping[str, int] | None
         if num_rejected_tokens is not None:
             num_rejected = pack(*map(num_rejected_tokens.get, listed, repeat(ABSENT)))
         columns = b"".join((prompts, pack(*outputs), pack(*computed), pack(*counts), num_drafts, num_rejected))
-        return Step._from_packed(listed, finished_ids, columns, _changes(arrivals, tables))
+        return Step._from_packed(
+            listed, finished_ids, columns, _changes(arrivals, tables), block_copies(scheduler_output)
+        )
     except AttributeError as error:
         raise StepError(explain(error), "scheduler_output") from error
     except (struct.error, OverflowError, TypeError) as error:

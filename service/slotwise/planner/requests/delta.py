@@ -9,13 +9,24 @@ import numpy as np
 from slotwise.planner.arrays import UInt8s
 from slotwise.planner.format import Array, Field, Format, Message, Tag, kernel_view
 from slotwise.planner.kernel import kernel
-from slotwise.planner.limits import MAX_ID_LENGTH
+from slotwise.planner.limits import INT32_MAX, MAX_ID_LENGTH
 from slotwise.planner.shape import GRAPH_MODES
 
 # How a listed request enters the step.
 RUNNING = 0  # Known, and its new blocks are appended.
 NEW = 1  # Takes a free fixed row.
 RESUMED = 2  # Known, and its new blocks replace the table.
+
+
+class Copies(Message):
+    """Follows a delta, if the step has any. The worker makes them before its forward pass."""
+
+    _tag = Tag(b"sw1copy.")
+    num_copies = Field[int]()
+    pairs = Array("int32", "num_copies, 2")  # Source and destination block.
+
+
+COPIES_FORMAT = Format(Copies, {})
 
 
 class Delta(Message):
@@ -51,9 +62,18 @@ class Delta(Message):
         """By fixed row."""
         if not (num_id_bytes := self.num_id_bytes):
             return {}
-        # The sidecar asks between two steps, so this takes the first two arrays and the last without locating the rest.
-        rows, admission = np.ndarray((2, self.num_reqs), np.int32, self._data, HEADER.size)
-        return dict(zip(rows[admission == NEW].tolist(), self._data[-num_id_bytes:].decode().split("\0"), strict=True))
+        # The sidecar asks between two steps, so this finds the three arrays without locating the others.
+        num_reqs, per_request = self.num_reqs, 8 + self._format.constants["num_kv_groups"]
+        rows, admission = np.ndarray((2, num_reqs), np.int32, self._data, HEADER.size)
+        start = HEADER.size + 4 * (per_request * num_reqs + self.num_block_ids + self.num_finished)
+        ids = self._data[start : start + num_id_bytes].decode().split("\0")
+        return dict(zip(rows[admission == NEW].tolist(), ids, strict=True))
+
+    @property
+    def block_copies(self) -> list[list[int]]:
+        end = self._format.locate(self._data)[1]
+        rest = self._data[end + -end % 8 :]
+        return Copies(COPIES_FORMAT, rest).pairs.tolist() if rest else []
 
     @cached_property
     def req_ids(self) -> Sequence[str]:
@@ -61,7 +81,7 @@ class Delta(Message):
         return [ids.get(row, "") for row in self.rows.tolist()]
 
 
-DeltaView = kernel_view(Delta)
+DeltaView, CopiesView = kernel_view(Delta), kernel_view(Copies)
 HEADER = struct.Struct("<2Q6I")  # The worker packs a delta at every step, which is too often to look at its format.
 
 
@@ -84,3 +104,18 @@ def count_ids(packed: UInt8s) -> int:
             low = 0xA0 if byte == 0xE0 else 0x90 if byte == 0xF0 else 0x80
             high = 0x9F if byte == 0xED else 0x8F if byte == 0xF4 else 0xBF
     return -1 if num_owed or (len(packed) and not length) else num_ids + (length > 0)
+
+
+@kernel
+def id_end(packed: UInt8s, start: int) -> int:
+    while start < len(packed) and packed[start]:
+        start += 1
+    return start
+
+
+@kernel
+def id_hash(req_id: UInt8s | bytes) -> int:
+    total = 0
+    for byte in req_id:
+        total = (total * 1_000_003 + byte) & INT32_MAX
+    return total

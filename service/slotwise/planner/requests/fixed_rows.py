@@ -6,13 +6,13 @@ This runs in the worker on every step, so it joins bytes where NumPy would take 
 import struct
 from bisect import insort
 from collections.abc import Sequence
-from itertools import repeat
+from itertools import filterfalse, repeat
 
 from slotwise.planner.arrays import ABSENT
 from slotwise.planner.errors import StepError
 from slotwise.planner.format import Format
 from slotwise.planner.limits import MAX_ID_LENGTH
-from slotwise.planner.requests.delta import HEADER, NEW, RESUMED, Delta
+from slotwise.planner.requests.delta import COPIES_FORMAT, HEADER, NEW, RESUMED, Delta
 from slotwise.planner.requests.state import RequestState
 from slotwise.planner.shape import GRAPH_MODES
 from slotwise.planner.step import Agreed, Step
@@ -28,8 +28,10 @@ class FixedRows:
     def __init__(self, state: RequestState, format: Format) -> None:
         self._state, self._format = state, format
         self._max_num_seqs, self._num_groups = state.config.max_num_seqs, len(state.config.kv_groups)
-        self._rows: dict[str, bytes] = {}
-        self._free_rows = list(range(state.config.max_tracked_requests))  # Ascending, so few rows are ever touched.
+        is_held = state.arrays.tracked.tolist()
+        self._rows = {req_id: _INT32.pack(row) for row, req_id in state.req_ids.items() if is_held[row]}
+        # Ascending, so few rows are ever touched.
+        self._free_rows = [*filterfalse(is_held.__getitem__, range(len(is_held)))]
         # Most steps list the requests of the last, whose rows then need no looking up.
         self._last: tuple[Sequence[str], bytes | bytearray] = (), b""
         self._resolved: tuple[Sequence[str], bytes | bytearray] = self._last
@@ -66,6 +68,8 @@ class FixedRows:
             at = HEADER.size + _INT32.size * index
             _INT32.pack_into(data, at + len(rows), NEW if _INT32.unpack_from(data, at)[0] in new_req_ids else RESUMED)
             _INT32.pack_into(data, at + 2 * len(rows), prompt)
+        if copies := step._block_copies:
+            data += bytes(-len(data) % 8) + COPIES_FORMAT.pack(num_copies=len(copies), pairs=copies)
         self._resolved, self._finished = (req_ids, rows), finished
         delta = Delta(self._format, data, self._state.req_ids)
         vars(delta).update(number=number, req_ids=req_ids, new_req_ids=new_req_ids)  # They need not be read back.

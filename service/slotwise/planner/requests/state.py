@@ -3,13 +3,15 @@
 The sidecar holds one of these as a cache, and the client holds the mirror that can replace it.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from slotwise.planner.arrays import ABSENT, Bools, Int32Cube, Int32Grid, Int32s, Int64s
-from slotwise.planner.kernel import Pinned, guarded_kernel, kernel
+from slotwise.planner.arrays import ABSENT, Bools, Int32Cube, Int32Grid, Int32s, Int64s, UInt8Grid
+from slotwise.planner.kernel import Pinned, kernel
+from slotwise.planner.limits import MAX_ID_LENGTH
 from slotwise.planner.requests.delta import NEW, RESUMED, RUNNING, Delta
+from slotwise.planner.requests.ownership import Ownership, ownership_for
 from slotwise.planner.settings.fields import Settings
 
 NUM_STEPS, NUM_ROWS, NUM_TABLES = range(3)
@@ -24,18 +26,23 @@ class StateArrays(NamedTuple):
     counters: Int64s  # Steps so far, rows of the last batch, and whole tables received.
     tracked: Bools
     num_prompt_tokens: Int32s
-    num_output_tokens: Int32s  # Less any rejected drafts, which the scheduler counted as output.
+    num_output_tokens: Int32s  # Less any rejected drafts, and at least those that were seen to be sampled.
     context_lens: Int32s  # When the request last ran.
     num_draft_tokens: Int32s  # In the last step.
     table_serials: Int64s  # Which whole table the row has. Until that changes, its table only grows.
     num_blocks: Int32Grid  # [num_kv_groups, fixed rows]
     block_ids: Int32Cube  # [num_kv_groups, fixed rows, widest table] Entries past `num_blocks` are stale.
     row_order: Int32s  # [max_num_seqs] The fixed rows of the last batch.
+    ids: UInt8Grid  # In UTF-8.
+    id_lens: Int32s
+    id_hashes: Int32s
+    owners: Ownership
 
 
 class RequestState:
     def __init__(self, config: Settings) -> None:
         num_rows, num_groups = config.max_tracked_requests, len(config.kv_groups)
+        block_ids = np.zeros((num_groups, num_rows, max(config.table_widths) + _SPARE_COLUMNS), np.int32)
         self.config = config
         self.req_ids: dict[int, str] = {}  # By fixed row. It is replaced, never changed, since deltas keep it.
         self.arrays = StateArrays(
@@ -47,8 +54,12 @@ class RequestState:
             num_draft_tokens=np.zeros(num_rows, np.int32),
             table_serials=np.zeros(num_rows, np.int64),
             num_blocks=np.zeros((num_groups, num_rows), np.int32),
-            block_ids=np.zeros((num_groups, num_rows, max(config.table_widths) + _SPARE_COLUMNS), np.int32),
+            block_ids=block_ids,
             row_order=np.zeros(config.max_num_seqs, np.int32),
+            ids=np.zeros((num_rows, 4 * MAX_ID_LENGTH), np.uint8),
+            id_lens=np.zeros(num_rows, np.int32),
+            id_hashes=np.zeros(num_rows, np.int32),
+            owners=ownership_for(config, block_ids.size),
         )
         self._pin()
 
@@ -72,12 +83,28 @@ class RequestState:
     def row_order(self) -> Int32s:
         return self.arrays.row_order[: self._counters[NUM_ROWS]]
 
+    def mark_on(self, group: int, row: int) -> tuple[int, str | None, int]:
+        """The column that was overwritten, the writer's id or None for a copy, and the step of the write."""
+        owners = self.arrays.owners
+        writer = owners.writer_ids[group, row, : owners.writer_lens[group, row]].tobytes().decode(errors="ignore")
+        return owners.marked_columns.item(group, row) - 1, writer or None, owners.marked_steps.item(group, row)
+
 
 @kernel
 def context_len(step: Delta, index: int) -> int:
     """Tokens in the cache, after the async-draft correction."""
     context: int = step.num_computed_tokens[index] - max(step.num_rejected_tokens[index], 0)
     return context
+
+
+@kernel
+def write_floor(step: Delta, state: StateArrays, index: int) -> int:
+    """Below this position a request only recomputes its context, after a failed KV load or in a replay of its hit."""
+    context = context_len(step, index)
+    if step.admission[index] != RUNNING:
+        return context + state.owners.prefix_replay_tokens
+    floor: int = max(context, state.owners.write_floors[step.rows[index]])
+    return floor
 
 
 @kernel
@@ -94,35 +121,3 @@ def fill_in_omitted_counts(step: Delta, state: StateArrays) -> None:
             starts_again = admission == NEW or (admission == RESUMED and has_changed)
             step.num_output_tokens[index] = 0 if starts_again else state.num_output_tokens[row]
         step.num_draft_tokens[index] = max(step.num_draft_tokens[index], 0)
-
-
-@guarded_kernel
-def update_state(step: Delta, order: Int32s, state: StateArrays) -> None:
-    """Take in a step that has passed the checks, and the order that was chosen for it."""
-    for row in step.finished_rows:
-        state.tracked[row] = False
-    for seat in range(state.counters[NUM_ROWS]):
-        state.num_draft_tokens[state.row_order[seat]] = 0
-    for index, row in enumerate(step.rows):
-        state.row_order[index] = step.rows[order[index]]
-        state.num_prompt_tokens[row], state.context_lens[row] = step.num_prompt_tokens[index], context_len(step, index)
-        state.num_output_tokens[row] = max(step.num_output_tokens[index] - max(step.num_rejected_tokens[index], 0), 0)
-        state.num_draft_tokens[row] = step.num_draft_tokens[index]
-        if step.admission[index] != RUNNING:
-            state.counters[NUM_TABLES] += 1
-            state.tracked[row], state.table_serials[row] = True, state.counters[NUM_TABLES]
-            for group in range(len(state.num_blocks)):
-                state.num_blocks[group, row] = 0
-
-    source = 0
-    count: Any
-    for entry, count in enumerate(step.num_new_blocks.flat):
-        if count:
-            index, group = divmod(entry, len(state.num_blocks))
-            row = step.rows[index]
-            for added in range(count):
-                state.block_ids[group, row, state.num_blocks[group, row] + added] = step.new_block_ids[source + added]
-            state.num_blocks[group, row] += count
-            source += count
-    state.counters[NUM_ROWS] = len(order)
-    state.counters[NUM_STEPS] += 1

@@ -73,6 +73,8 @@ class Settings(Section):
     num_spec_tokens: Annotated[Natural, Field(le=limits.MAX_SPEC_TOKENS)] = 0
     async_spec: StrictBool = False
     async_scheduling_depth: Annotated[StrictInt, Field(ge=2, le=limits.MAX_ASYNC_DEPTH)] = 2
+    prefix_match_unit: Positive | None = None
+    prefix_replay_tokens: Annotated[Natural, Field(le=limits.MAX_MODEL_LEN)] = 0
     spec_method: Label = ""
     chunked_prefill: StrictBool = True
     sequence_parallel_size: CPSize = 1

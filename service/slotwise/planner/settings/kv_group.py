@@ -20,6 +20,7 @@ class KVGroup(Section):
     recurrent: StrictBool = False
     num_speculative_blocks: Annotated[Natural, Field(le=limits.MAX_SPEC_TOKENS)] = 0
     sharded: StrictBool = True
+    guarded: StrictBool = True
 
     @property
     def is_full_attention(self) -> bool:

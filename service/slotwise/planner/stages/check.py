@@ -4,18 +4,19 @@ from typing import Any
 
 from slotwise.planner.arrays import ABSENT, Bools, Int32Grid, Int32s, UInt8s
 from slotwise.planner.kernel import kernel
-from slotwise.planner.requests.delta import NEW, RESUMED, RUNNING, Delta, count_ids
+from slotwise.planner.limits import MAX_BLOCK_COPIES
+from slotwise.planner.requests.delta import NEW, RESUMED, RUNNING, Delta, count_ids, id_end, id_hash
 from slotwise.planner.requests.state import NUM_STEPS, StateArrays
 from slotwise.planner.stages import faults
 from slotwise.planner.stages.faults import NOTHING, SOUND, Finding
-from slotwise.planner.stages.workspace import Scratch, StepSettings
-from slotwise.planner.stages.writes import check_writes
+from slotwise.planner.stages.workspace import FREE, LISTED, TRACKED, Scratch, StepSettings
+from slotwise.planner.stages.writes import check_coverage, index_writes
 
-_FREE, _TRACKED, _LISTED = range(3)
+_GIVEN_UP = 4  # Added to the status of a finished row while ids are checked.
 
 
 @kernel
-def check(step: Delta, settings: StepSettings, state: StateArrays, scratch: Scratch) -> Finding:
+def check(step: Delta, copies: Int32Grid, settings: StepSettings, state: StateArrays, scratch: Scratch) -> Finding:
     """Each check relies on those before it."""
     if max(step.num_reqs, step.num_finished) > len(state.tracked):
         return faults.TOO_MANY_LISTED, -1, 0, 0, 0
@@ -29,32 +30,87 @@ def check(step: Delta, settings: StepSettings, state: StateArrays, scratch: Scra
     if len(step.rows) > settings.max_num_seqs:
         return faults.TOO_MANY_REQUESTS, settings.max_num_seqs, 0, len(step.rows), settings.max_num_seqs
     finding = _check_rows(step.finished_rows, step.rows, step.admission, state.tracked, scratch.status)
+    if finding[0] == SOUND and num_new:
+        finding = _check_ids(step, state, scratch)
+    if finding[0] == SOUND:
+        finding = _check_copies(copies, settings.num_blocks)
     if finding[0] == SOUND:
         finding = _check_counts(step, settings, state.num_draft_tokens)
     if finding[0] == SOUND:
         finding = _check_new_blocks(step, settings, state.num_blocks, scratch.sources)
     for group in range(len(settings.block_sizes)):
         if finding[0] == SOUND and settings.block_sizes[group]:
-            finding = check_writes(step, settings, state, scratch, group)
+            finding = check_coverage(step, settings, state, group)
+        # The guard finds all that this does, and more, in the groups that it watches.
+        if finding[0] == SOUND and settings.block_sizes[group] and not state.owners.spans[group]:
+            finding = index_writes(step, settings, state, scratch, group)
     return finding
 
 
 @kernel
 def _check_rows(finished_rows: Int32s, rows: Int32s, admission: Int32s, tracked: Bools, status: UInt8s) -> Finding:
     for row in range(len(status)):
-        status[row] = _TRACKED if tracked[row] else _FREE
+        status[row] = TRACKED if tracked[row] else FREE
     for row in finished_rows:
-        if not 0 <= row < len(status) or status[row] == _FREE:
+        if not 0 <= row < len(status) or status[row] == FREE:
             return faults.BAD_FINISHED_ROW, -1, 0, row, 0
-        status[row] = _FREE
+        status[row] = FREE
     for index, row in enumerate(rows):
         if not 0 <= row < len(status) or not RUNNING <= admission[index] <= RESUMED:
             return faults.BAD_ROW, index, 0, row, 0
-        if status[row] == _LISTED:
+        if status[row] == LISTED:
             return faults.LISTED_TWICE, index, 0, row, 0
-        if (status[row] == _FREE) != (admission[index] == NEW):
-            return faults.UNKNOWN if status[row] == _FREE else faults.BAD_ROW, index, 0, row, 0
-        status[row] = _LISTED
+        if (status[row] == FREE) != (admission[index] == NEW):
+            return faults.UNKNOWN if status[row] == FREE else faults.BAD_ROW, index, 0, row, 0
+        status[row] = LISTED
+    return NOTHING
+
+
+@kernel
+def _check_ids(step: Delta, state: StateArrays, scratch: Scratch) -> Finding:
+    """No new id may be that of a request which stays, or of another new one."""
+    starts, hashes, ids, num_new, start = scratch.seats, scratch.regions, step.new_ids, 0, 0
+    for row in step.finished_rows:  # Such a row may be listed again, but not under its old id.
+        scratch.status[row] += _GIVEN_UP
+    finding: Finding = NOTHING
+    for index in range(len(step.rows)):
+        if step.admission[index] != NEW:
+            continue
+        req_id = ids[start : id_end(ids, start)]
+        its_hash, num_alike = id_hash(req_id), 0
+        for row in range(len(state.id_hashes)):  # This loop is vectorised, and the next one hardly ever runs.
+            num_alike += state.id_hashes[row] == its_hash
+        for row in range(len(state.id_hashes) if num_alike else 0):
+            stays = state.tracked[row] and scratch.status[row] < _GIVEN_UP
+            if stays and state.id_hashes[row] == its_hash and _are_equal(req_id, state.ids[row, : state.id_lens[row]]):
+                finding = faults.ID_TAKEN, index, 0, row, 0
+        for other in range(num_new):
+            if hashes[other] == its_hash and _are_equal(req_id, ids[starts[other] : id_end(ids, starts[other])]):
+                finding = faults.LISTED_TWICE, index, 0, 0, 0
+        starts[num_new], hashes[num_new], num_new, start = start, its_hash, num_new + 1, start + len(req_id) + 1
+        if finding[0] != SOUND:
+            break
+    for row in step.finished_rows:
+        scratch.status[row] -= _GIVEN_UP
+    return finding
+
+
+@kernel
+def _are_equal(one: UInt8s, other: UInt8s) -> bool:
+    are_equal = len(one) == len(other)
+    for at in range(len(one) if are_equal else 0):
+        are_equal &= one[at] == other[at]
+    return are_equal
+
+
+@kernel
+def _check_copies(copies: Int32Grid, num_blocks: int) -> Finding:
+    if len(copies) > MAX_BLOCK_COPIES:
+        return faults.TOO_MANY_COPIES, -1, 0, len(copies), MAX_BLOCK_COPIES
+    block: Any
+    for block in copies.flat:
+        if not 0 <= block < num_blocks:
+            return faults.COPY_OUTSIDE, -1, 0, block, num_blocks
     return NOTHING
 
 
@@ -65,6 +121,8 @@ def _check_counts(step: Delta, settings: StepSettings, last_num_draft_tokens: In
         computed, scheduled = step.num_computed_tokens[index], step.num_scheduled_tokens[index]
         if step.num_prompt_tokens[index] < 1:
             return faults.EMPTY_PROMPT, index, 0, step.num_prompt_tokens[index], 0
+        if step.num_prompt_tokens[index] > settings.max_model_len:
+            return faults.PROMPT_TOO_LONG, index, 0, step.num_prompt_tokens[index], settings.max_model_len
         if step.num_output_tokens[index] < 0:
             return faults.NEGATIVE_OUTPUT, index, 0, step.num_output_tokens[index], 0
         if computed < 0:

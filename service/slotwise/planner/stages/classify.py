@@ -24,6 +24,7 @@ def classify(step: Delta, settings: StepSettings, phases: UInt8s) -> bool:
         elif computed < step.num_prompt_tokens[index] + max(step.num_output_tokens[index] - 1, 0):
             # The newest output token is never in the cache yet. Anything more that is missing is a replay.
             phases[index] = EXTEND
+            uniform &= settings.extends_may_be_uniform
             uniform &= not settings.one_token_extends_only or scheduled - drafts == 1
         else:
             phases[index] = DECODE

@@ -17,7 +17,12 @@ Finding = tuple[int, int, int, int, int]
     BAD_ROW,
     UNKNOWN,
     LISTED_TWICE,
+    ID_TAKEN,
     TOO_MANY_REQUESTS,
+    TOO_MANY_COPIES,
+    COPY_OUTSIDE,
+    PROMPT_TOO_LONG,
+    CACHE_FAULTS,
     EMPTY_PROMPT,
     NEGATIVE_OUTPUT,
     NEGATIVE_COMPUTED,
@@ -47,7 +52,7 @@ Finding = tuple[int, int, int, int, int]
     AGREED_STATE_HAS_NO_GRAPH,
     AGREED_NOT_UNIFORM,
     AGREED_NOT_CAPTURED,
-) = range(40)
+) = range(45)
 NOTHING = SOUND, 0, 0, 0, 0
 
 NO_DATA_PARALLEL = "ranks can agree on a shape only in the flat layout"
@@ -64,6 +69,10 @@ _MESSAGES = {
     UNKNOWN: ("id", "is unknown: fixed row {value} holds no request"),
     LISTED_TWICE: ("id", "is listed twice"),
     TOO_MANY_REQUESTS: ("requests", "the step has {value} requests, above max_num_seqs {bound}"),
+    ID_TAKEN: ("id", "is already that of fixed row {value}"),
+    TOO_MANY_COPIES: ("block_copies", "has {value} pairs, above the limit of {bound}"),
+    COPY_OUTSIDE: ("block_copies", "block {value} is outside the cache of {bound} blocks"),
+    PROMPT_TOO_LONG: ("num_prompt_tokens", "{value} is above max_model_len {bound}"),
     EMPTY_PROMPT: ("num_prompt_tokens", "must be at least 1, not {value}"),
     NEGATIVE_OUTPUT: ("num_output_tokens", "{value} is negative"),
     NEGATIVE_COMPUTED: ("num_computed_tokens", "{value} is negative"),

@@ -1,6 +1,6 @@
 """One step, from its bytes to its plan's bytes. Every transport, `embedded`, fallback and observing run this.
 
-    check -> classify -> order the rows -> cut into batches and pick their shapes -> update the requests -> fill
+    check -> guard -> classify -> order the rows -> cut into batches and pick their shapes -> update -> fill
 
 Everything that can refuse comes before the update, so a refused step changes nothing.
 """
@@ -10,22 +10,26 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from slotwise.planner.arrays import Int32s, Int64s
-from slotwise.planner.codec import SHORT, walk
+from slotwise.planner.arrays import Int32Grid, Int32s, Int64s
+from slotwise.planner.codec import GARBLED, SHORT, walk
 from slotwise.planner.counts import TOKENS
 from slotwise.planner.format import kernel_view
 from slotwise.planner.kernel import address_of, array_at, kernel, store, view
 from slotwise.planner.plan import Batch, Plan
-from slotwise.planner.requests.delta import Delta, DeltaView
-from slotwise.planner.requests.state import NUM_STEPS, fill_in_omitted_counts, update_state
+from slotwise.planner.requests.delta import CopiesView, Delta, DeltaView
+from slotwise.planner.requests.state import NUM_STEPS, fill_in_omitted_counts
+from slotwise.planner.requests.update import update_state
 from slotwise.planner.stages import faults
 from slotwise.planner.stages.check import check
 from slotwise.planner.stages.classify import classify
 from slotwise.planner.stages.faults import NOTHING, SOUND, Finding
+from slotwise.planner.stages.guard import find_cache_faults
 from slotwise.planner.stages.order import order_rows
 from slotwise.planner.stages.workspace import Output, Workspace
 
 REFUSED = -1
+# A trial stops before the update. An engine that has run a step already needs it planned despite any cache fault.
+PLAN, TRIAL, DESPITE_FAULTS = range(3)
 _PlanView, _PlanHeader = kernel_view(Plan), kernel_view(Plan, with_arrays=False)
 
 AnyBatch = TypeVar("AnyBatch", bound=Batch)
@@ -37,25 +41,26 @@ def plan_step(
     work: Workspace,
     address: int,
     length: int,
-    is_trial: int,
+    mode: int,
     rules: Rules,
     cut: Callable[[Delta, Workspace, Rules, Int32s, bool, Int64s], Finding],
     fill: Callable[[Delta, Workspace, Rules, AnyBatch], None],
     batch_view: type[AnyBatch],
 ) -> int:
-    """Returns the length of the plan in `work.out.data`, or REFUSED. A trial stops before the update.
+    """Returns the length of the plan in `work.out.data`, or REFUSED.
 
     The layout's `cut` calls `add_batch` for each batch, and counts the blocks and the padding. Its `fill` writes all of
     a batch's arrays but the four that every layout has.
     """
     out, state, scratch = work.out, work.state, work.scratch
-    end = walk(work.step_codec, address, 0, length, False)
+    end, step, copies = _read_step(work, address, length)
     if end != length:
         return _refuse(out, (faults.SHORT_STEP if end == SHORT else faults.GARBLED_STEP, -1, 0, length, 0))
-    step = view(DeltaView, address_of(work.step_codec.words))
-    finding = check(step, work.settings, state, scratch)
+    finding = check(step, copies, work.settings, state, scratch)
     if finding[0] != SOUND:
         return _refuse(out, finding)
+    if mode != DESPITE_FAULTS and find_cache_faults(step, copies, state, scratch, work.guard):
+        return _refuse(out, (faults.CACHE_FAULTS, -1, 0, 0, 0))
 
     order = scratch.order[: step.num_reqs]
     uniform_decode = classify(step, work.settings, scratch.phases)
@@ -66,11 +71,11 @@ def plan_step(
     plan = view(_PlanView, address_of(out.plan_codec.words))
     _begin_plan(step, work, order, plan)
     finding = cut(step, work, rules, order, uniform_decode, plan.packed_counts)
-    if finding[0] != SOUND or is_trial:
+    if finding[0] != SOUND or mode == TRIAL:
         return _refuse(out, finding)
     _write_plan_header(step, work, num_swaps)
 
-    update_state(step, order, state)
+    update_state(step, copies, order, state)
     words = out.batch_codec.words
     for number in range(out.num_batches[0]):
         walk(out.batch_codec, address_of(out.data), out.starts[number], len(out.data), False)
@@ -85,6 +90,17 @@ def plan_step(
             narrow_slots[entry] = out.wide_slots[entry]
     plan_length: int = out.starts[out.num_batches[0]]
     return plan_length
+
+
+@kernel
+def _read_step(work: Workspace, address: int, length: int) -> tuple[int, Delta, Int32Grid]:
+    """Where the bytes end, the delta and its block copies. The views are of use only if that end is `length`."""
+    end, words = walk(work.step_codec, address, 0, length, False), address_of(work.copies_codec.words)
+    store((0, 0, 0, 0), words)
+    if 0 <= end < length:
+        end = walk(work.copies_codec, address, end, length, False)
+        end = GARBLED if end < 0 else end
+    return end, view(DeltaView, address_of(work.step_codec.words)), view(CopiesView, words).pairs
 
 
 @kernel
@@ -142,7 +158,7 @@ def _refuse(out: Output, finding: Finding) -> int:
 def complete_step(work_address: int, data: bytearray) -> None:
     """An entry point, for a worker's own delta."""
     work = view(Workspace, work_address)
-    if walk(work.step_codec, address_of(data), 0, len(data), False) == len(data):
+    if walk(work.step_codec, address_of(data), 0, len(data), False) >= 0:
         fill_in_omitted_counts(view(DeltaView, address_of(work.step_codec.words)), work.state)
 
 
@@ -151,9 +167,10 @@ def follow_plan(work_address: int, step_data: bytearray, data: bytearray) -> boo
     work = view(Workspace, work_address)
     out, address = work.out, address_of(data)
     end = walk(out.plan_codec, address, 0, len(data), False)
-    if end < 0 or walk(work.step_codec, address_of(step_data), 0, len(step_data), False) < 0:
+    step_end, step, copies = _read_step(work, address_of(step_data), len(step_data))
+    if end < 0 or step_end < 0:
         return False
-    step, plan = view(DeltaView, address_of(work.step_codec.words)), view(_PlanView, address_of(out.plan_codec.words))
+    plan = view(_PlanView, address_of(out.plan_codec.words))
     is_sound = plan.number == work.state.counters[NUM_STEPS] and plan.num_reqs == step.num_reqs
     for index in plan.step_indices:
         is_sound &= 0 <= index < step.num_reqs
@@ -167,5 +184,5 @@ def follow_plan(work_address: int, step_data: bytearray, data: bytearray) -> boo
     if end != len(data):
         return False
     out.num_batches[0] = plan.num_batches
-    update_state(step, plan.step_indices, work.state)
+    update_state(step, copies, plan.step_indices, work.state)
     return True

@@ -4,13 +4,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slotwise.planner.arrays import Int32Grid, Int32s, Int64Grid, Int64s, UInt8s
+from slotwise.planner.arrays import Bools, Int32Grid, Int32s, Int64Grid, Int64s, UInt8s
 from slotwise.planner.codec import Codec, Translation
 from slotwise.planner.format import Format
+from slotwise.planner.requests.delta import COPIES_FORMAT
 from slotwise.planner.requests.state import RequestState, StateArrays
 from slotwise.planner.settings.fields import Settings
 
 _NUM_REGIONS = {"three_region": 3, "four_region": 4, "decode_first": 2, "sorted": 0, "none": 0}
+_MAX_FAULTS, _MAX_BITS = 64, 18
+FREE, TRACKED, LISTED = range(3)  # The status of a fixed row in this step.
 
 
 class StepSettings(NamedTuple):
@@ -26,6 +29,7 @@ class StepSettings(NamedTuple):
     is_sorted: bool
     decode_threshold: int
     one_token_extends_only: bool  # Whether a longer extend stops a step from being a uniform decode.
+    extends_may_be_uniform: bool
     cp_size: int
     cp_rank: int
     cp_interleave: int
@@ -55,6 +59,17 @@ class Scratch(NamedTuple):
     home_of: Int32s
 
 
+class GuardScratch(NamedTuple):
+    index_of: Int32s  # [max_tracked_requests] A listed row's index in the step.
+    is_suspect: Bools  # [max_num_seqs] The request may write to another's block.
+    max_bits: int
+    buckets: Int32s  # [2 ** max_bits] A hash table of the step's new blocks,
+    new_blocks: Int32Grid  # and for each the next in its bucket, and its entry of `num_new_blocks`.
+    found: Int64Grid  # Kind, victim, KV group, column, block and writer.
+    num_found: Int64s  # [1]
+    num_reports: Int64s  # [1] With those that repeat a victim.
+
+
 class Output(NamedTuple):
     data: UInt8s
     starts: Int64s  # [max_num_seqs + 1] Where each batch starts in `data`, and then where the last one ends.
@@ -71,7 +86,9 @@ class Workspace(NamedTuple):
     settings: StepSettings
     state: StateArrays
     scratch: Scratch
+    guard: GuardScratch
     step_codec: Codec
+    copies_codec: Codec
     out: Output
 
 
@@ -88,7 +105,18 @@ def workspace_for(state: RequestState, step: Format, plan: Format, batch: Format
         translation.word_of["slot_mapping"],
         translation.word_of["step_indices"],
     )
-    return Workspace(_settings_of(config), state.arrays, _scratch_for(config), Translation(step).codec, out)
+    guard = GuardScratch(
+        np.empty(config.max_tracked_requests, np.int32),
+        np.empty(config.max_num_seqs, np.bool_),
+        _MAX_BITS,
+        np.empty(1 << _MAX_BITS, np.int32),
+        np.empty((config.max_num_seqs * sum(config.table_widths), 2), np.int32),
+        np.empty((_MAX_FAULTS, 6), np.int64),
+        np.zeros(1, np.int64),
+        np.zeros(1, np.int64),
+    )
+    codecs = Translation(step).codec, Translation(COPIES_FORMAT).codec
+    return Workspace(_settings_of(config), state.arrays, _scratch_for(config), guard, *codecs, out)
 
 
 def _settings_of(config: Settings) -> StepSettings:
@@ -106,6 +134,8 @@ def _settings_of(config: Settings) -> StepSettings:
         is_sorted=config.order == "sorted",
         decode_threshold=config.decode_threshold,
         one_token_extends_only=config.graph_rule == "v2",
+        # A decode graph updates a recurrent state as if every token but the first were a draft.
+        extends_may_be_uniform=config.graph_rule == "v2" or not any(group.recurrent for group in groups),
         cp_size=config.cp_size,
         cp_rank=config.cp_rank,
         cp_interleave=config.cp_interleave,
@@ -125,7 +155,7 @@ def _scratch_for(config: Settings) -> Scratch:
         np.empty(config.max_tracked_requests, np.uint8),
         np.empty((len(config.kv_groups), config.max_num_seqs), np.int32),
         np.empty((max_runs, 4), np.int64),
-        np.empty(1, np.int32),
+        np.zeros(1, np.int32),
         np.empty(8 * max_runs, np.int32),
         np.empty(config.max_tracked_requests, np.int32),
         np.empty(_NUM_REGIONS[config.order], np.int32),

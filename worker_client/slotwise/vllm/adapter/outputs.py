@@ -1,5 +1,6 @@
 """Reading a SchedulerOutput, in the format of either model runner. This runs at every step."""
 
+from collections.abc import Sequence
 from itertools import count
 from typing import Any
 
@@ -14,6 +15,11 @@ def by_request(scheduler_output: Any) -> tuple[dict[str, int], dict[str, list[in
         scheduler_output.scheduled_spec_decode_tokens,
         scheduler_output.finished_req_ids,
     )
+
+
+def block_copies(scheduler_output: Any) -> Sequence[tuple[int, int]]:
+    """Pairs of a source and a destination block."""
+    return scheduler_output.kv_cache_block_copies or ()
 
 
 def listed_columns(scheduler_output: Any) -> tuple[list[str], list[int], list[int], list[Any], dict[int, int]]:

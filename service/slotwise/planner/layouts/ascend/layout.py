@@ -35,8 +35,8 @@ class _Rules(NamedTuple):
     slot_layout: int
 
 
-def plan_ascend(workspace: int, rules: int, step: int, length: int, is_trial: int) -> int:
-    return plan_step(view(Workspace, workspace), step, length, is_trial, view(_Rules, rules), _cut, _fill, _View)
+def plan_ascend(workspace: int, rules: int, step: int, length: int, mode: int) -> int:
+    return plan_step(view(Workspace, workspace), step, length, mode, view(_Rules, rules), _cut, _fill, _View)
 
 
 @kernel

@@ -32,8 +32,8 @@ _View = kernel_view(ShardedBatch)
 _Header: Any = kernel_view(FlatBatch, with_arrays=False)
 
 
-def plan_flat(workspace: int, rules: int, step: int, length: int, is_trial: int) -> int:
-    return plan_step(view(Workspace, workspace), step, length, is_trial, view(Graphs, rules), _cut, fill_flat, _View)
+def plan_flat(workspace: int, rules: int, step: int, length: int, mode: int) -> int:
+    return plan_step(view(Workspace, workspace), step, length, mode, view(Graphs, rules), _cut, fill_flat, _View)
 
 
 @kernel

@@ -31,9 +31,9 @@ _View = kernel_view(PaddedBatch)
 _ROUNDING = 256
 
 
-def plan_padded(workspace: int, rules: int, step: int, length: int, is_trial: int) -> int:
+def plan_padded(workspace: int, rules: int, step: int, length: int, mode: int) -> int:
     work = view(Workspace, workspace)
-    return plan_step(work, step, length, is_trial, view(PaddedRules, rules), cut_passes, fill_padded, _View)
+    return plan_step(work, step, length, mode, view(PaddedRules, rules), cut_passes, fill_padded, _View)
 
 
 class PaddedLayout(Layout):

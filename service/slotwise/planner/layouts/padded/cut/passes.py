@@ -26,9 +26,11 @@ from slotwise.planner.requests.state import context_len
 from slotwise.planner.settings.bucketing import Bucket
 from slotwise.planner.shape import EAGER, FULL
 from slotwise.planner.stages import faults
+from slotwise.planner.stages.classify import runs_as_decode
 from slotwise.planner.stages.faults import NOTHING, SOUND, Finding
 from slotwise.planner.stages.pipeline import add_batch
 from slotwise.planner.stages.workspace import Workspace
+from slotwise.planner.stages.writes import index_writes
 
 _Header: Any = kernel_view(PaddedBatch, with_arrays=False)
 _QUERY_LENGTH, _PREFILL_PAD_ROWS, _DECODE_PAD_ROWS, _PADDING_BLOCKS = range(PADDING_TOKENS, PADDING_TOKENS + 4)
@@ -55,6 +57,11 @@ def cut_passes(step: Delta, work: Workspace, rules: PaddedRules, order: Int32s, 
     if settings.contiguous_pa:
         finding = check_one_reader(step, state, scratch, settings.block_size, cut.readers)
     if finding[0] == SOUND:
+        num_decodes = 0
+        for index in range(len(order)):
+            num_decodes += runs_as_decode(step, index)
+        if num_decodes < len(order):  # Only prefills look up who writes their context.
+            index_writes(step, work.settings, state, scratch, 0)
         finding = assign_waves(step, state, scratch, settings.block_size, cut)
     if finding[0] != SOUND:
         return finding
