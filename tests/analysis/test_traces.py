@@ -32,7 +32,7 @@ SAVED = {
     "crlf": CLEAN.replace("\n", "\r\n").rstrip(),
     "bom": CLEAN.encode("utf-8-sig"),
     "utf-16 with tabs": CLEAN.replace(",", "\t").encode("utf-16"),
-    "gzip": gzip.compress(CLEAN.encode()),
+    "gzip": gzip.compress(CLEAN.encode(), mtime=0),
     "semicolons and decimal commas": CLEAN.replace(",", ";").replace(".", ","),
     "other case and spacing": CLEAN.replace(HEADER, "Timestamp, context_tokens, Generated Tokens"),
     "title and empty rows": f"Requêtes,,\n\n{HEADER}\n,,\n{FIRST}\n\n{SECOND}\n,,\n".encode("cp1252"),
@@ -66,7 +66,7 @@ def test_azure_as_saved(tmp_path, content):
         (with_dates("15:46.7", "15:50.9"), "line 2: TIMESTAMP: '15:46.7' is not a date"),
         (with_dates("2023-11-12 10:00:00+99:00", "2023-11-12 10:00:01"), "line 2: TIMESTAMP: .* is not a date"),
         (with_dates("45246.76", "45246.77"), "line 2: TIMESTAMP: .* is not a date"),
-        (gzip.compress(CLEAN.encode())[:-12], "cannot be read"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-12], "cannot be read"),
     ],
 )
 def test_azure_refusals_name_the_cause(tmp_path, content, message):
