@@ -6,10 +6,11 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from slotwise.planner.verifier.ascend import verify_ascend
+from slotwise.planner.verifier.block_table import verify_block_tables
 from slotwise.planner.verifier.compare import equal, equal_array, require
 from slotwise.planner.verifier.graph import verify_shape
 from slotwise.planner.verifier.requests import stored_on, verify_requests, written_slots
-from slotwise.planner.verifier.row import PHASES, Row
+from slotwise.planner.verifier.row import PHASES, Row, oldest_position
 from slotwise.planner.verifier.split import Split
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ def verify_flat(config: Config, rows: list[Row], batches: list[FlatBatch], plan:
             _verify_slots(config, group, split, batch)
         if config.uses_acl:
             verify_ascend(config, split, batch, plan)
+        verify_block_tables(config, rows, batch)
     _verify_counts(config, rows, plan)
 
 
@@ -111,8 +113,6 @@ def _verify_counts(config: Config, rows: list[Row], plan: Plan) -> None:
 def _blocks_read(group: KVGroup, cp_size: int, row: Row) -> int:
     if group.recurrent:
         return 0
-    oldest = max(row.positions.start - group.sliding_window + 1, 0) if group.sliding_window else 0
-    if group.attention_chunk_size:
-        oldest = row.positions.start // group.attention_chunk_size * group.attention_chunk_size
+    oldest = oldest_position(group, row.positions.start)
     span = group.block_size * (cp_size if group.sharded else 1)
     return row.positions[-1] // span - oldest // span + 1

@@ -40,6 +40,8 @@ def verify_shape(config: Config, rows: list[Row], batch: FlatBatch) -> None:
         fits = row.phase != "prefill" and row.scheduled == query_len
         if config.graph_rule == "v2" and row.phase == "extend":
             fits = fits and row.scheduled == row.drafts + 1
+        elif row.phase == "extend" and any(group.recurrent for group in config.kv_groups):
+            fits = False  # A recurrent layer's decode kernel would take the tail's tokens for drafts.
         if not fits:
             raise VerificationError(f"request {row.id!r}: graph_mode: may not run in a decode graph")
 

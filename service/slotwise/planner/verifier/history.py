@@ -6,19 +6,24 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from slotwise.planner.errors import VerificationError
+from slotwise.planner.verifier.ownership import Ownership
+from slotwise.planner.verifier.row import Row
 from slotwise.planner.verifier.rules import verify
 
 if TYPE_CHECKING:
     from slotwise.planner.config import Config
     from slotwise.planner.plan import Plan
 
+_KEPT_COUNTS = "num_prompt_tokens", "num_output_tokens"
+
 
 class Verifier:
-    """Checks what `verify` does, and what takes history: the row order, the swaps and the fixed rows."""
+    """Checks what `verify` does, and what takes history: block ownership, the row order, swaps and fixed rows."""
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._requests: dict[str, dict[str, Any]] = {}
+        self._requests: dict[str, dict[str, int]] = {}
+        self._ownership = Ownership(config)
         self._fixed_rows: dict[str, int] = {}
         self._row_order: list[str] = []
 
@@ -28,6 +33,7 @@ class Verifier:
             self._requests.pop(req_id, None)
             self._fixed_rows.pop(req_id, None)
         listed = step.get("requests") or ()
+        faults = self._ownership.take(step)
         seated = self._seat(listed)
         requests = [self._whole(request) for request in listed]
         # Should the checks below fail, the next step is still judged from where the worker now stands.
@@ -39,11 +45,16 @@ class Verifier:
         _verify_swaps(seated, plan)
         _verify_moves(self._config, seated, plan)
         self._verify_fixed_rows(plan)
+        if faults:
+            raise VerificationError(str(faults[0]))
 
-    def _resume(self, tables: dict[str, list[list[int]]], fixed_rows: dict[str, int], row_order: list[str]) -> None:
-        """Start in mid-stream, from the steps of a sidecar, which always carry their prompt and output counts."""
-        self._requests = {req_id: {"block_ids": groups, "num_output_tokens": 0} for req_id, groups in tables.items()}
-        self._fixed_rows, self._row_order = fixed_rows, row_order
+    def _resume(self, state: Mapping[str, Any]) -> None:
+        """Start in mid-stream, before the first `check`, from a planner's state in its JSON form."""
+        for request in state["requests"]:
+            self._requests[request["id"]] = {key: request[key] for key in _KEPT_COUNTS}
+            self._fixed_rows[request["id"]] = request["fixed_row"]
+            self._ownership.resume(request)
+        self._row_order = [req_id for req_id in state["row_order"] if req_id in self._requests]
 
     def _seat(self, listed: Sequence[Mapping[str, Any]]) -> list[str]:
         """The persistent batch before any swap: remove, add, condense."""
@@ -68,18 +79,18 @@ class Verifier:
     def _whole(self, request: Mapping[str, Any]) -> dict[str, Any]:
         """The request as `verify` takes it."""
         given = {key: value for key, value in request.items() if value is not None}
-        known = self._requests.setdefault(given["id"], {"num_output_tokens": 0})
-        if "block_ids" in given:
-            given["block_ids"] = [list(table) for table in given["block_ids"]]
-            if given.get("num_prompt_tokens") not in (None, known.get("num_prompt_tokens")):
-                known["num_output_tokens"] = 0
-        for key in ("block_ids", "num_prompt_tokens", "num_output_tokens"):
-            if key in given:
-                known[key] = given[key]
-        for group, appended in enumerate(given.get("new_block_ids", ())):
-            known["block_ids"][group] += appended
-        whole = given | known
-        known["num_output_tokens"] = max(known["num_output_tokens"] - given.get("num_rejected_tokens", 0), 0)
+        req_id = given["id"]
+        known = self._requests.setdefault(req_id, {"num_output_tokens": 0})
+        if "block_ids" in given and given.get("num_prompt_tokens") not in (None, known.get("num_prompt_tokens")):
+            known["num_output_tokens"] = 0
+        known |= {key: given[key] for key in _KEPT_COUNTS if key in given}
+        blocks = {"block_ids": self._ownership.block_ids(req_id), "write_floor": self._ownership.write_floors[req_id]}
+        whole = given | known | blocks
+
+        row = Row(0, whole)
+        num_sampled = 0 if row.discard else row.positions.stop - row.drafts + 1 - row.prompt
+        num_kept = known["num_output_tokens"] - given.get("num_rejected_tokens", 0)
+        known["num_output_tokens"] = max(num_kept, num_sampled, 0)
         return whole
 
     def _verify_fixed_rows(self, plan: Plan) -> None:

@@ -27,11 +27,12 @@ def verify_requests(config: Config, rows: list[Row], batch: Batch) -> None:
 
 
 def written_slots(config: Config, group: int, rows: list[Row]) -> list[int]:
-    """Each token's slot, request by request, or -1 if another rank stores it. No two share a slot on any rank."""
+    """Each token's slot, request by request, or -1 if another rank stores it. No two write one slot on any rank."""
     kv_group, field = config.kv_groups[group], f"slot_mapping[{group}]"
     shards = config.pcp_size * config.dcp_size if kv_group.sharded else 1
     size, span = kv_group.block_size, kv_group.block_size * shards
     cells: list[int] = []  # Places in the blocks of all ranks together.
+    written: list[int] = []  # The same, less the tokens that only run again over what the cache has.
     for row in rows:
         table = row.tables[group]
         if row.positions.stop > len(table) * span:
@@ -40,7 +41,10 @@ def written_slots(config: Config, group: int, rows: list[Row]) -> list[int]:
             if block == config.null_block or not 0 <= block < config.num_blocks:
                 raise VerificationError(f"request {row.id!r}: {field}: block {block} may not be written")
         cells += [table[position // span] * span + position % span for position in row.positions]
-    require(len(set(cells)) == len(cells), f"{field}: two tokens are written to one slot")
+        # With no history, any request may be one that has just arrived.
+        floor = row.positions.start + config.prefix_replay_tokens if row.write_floor is None else row.write_floor
+        written += cells[len(cells) - row.scheduled + max(floor - row.positions.start, 0) :]
+    require(len(set(written)) == len(written), f"{field}: two tokens are written to one slot")
     if shards == 1:
         return cells
     stripe, rank = config.cp_interleave, config.pcp_rank * config.dcp_size + config.dcp_rank
