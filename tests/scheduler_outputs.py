@@ -34,6 +34,7 @@ def scheduler_output(fields, prompts=None):
             request["id"]: [0] * request["num_draft_tokens"] for request in requests if request.get("num_draft_tokens")
         },
         finished_req_ids=set(fields.get("finished", ())),
+        kv_cache_block_copies=fields.get("block_copies"),
     )
 
 
