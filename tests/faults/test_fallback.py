@@ -12,7 +12,7 @@ import grpc
 import pytest
 
 from slotwise.analysis.local_sidecar import local_sidecar
-from slotwise.client import ConfigError, connect
+from slotwise.client import CacheFaultError, ConfigError, connect
 from slotwise.client import sidecar as client_side
 from slotwise.v1 import planner_pb2 as pb
 from slotwise.v1 import planner_pb2_grpc
@@ -58,6 +58,34 @@ def test_steps_planned_alone_are_counted_once_and_each_change_is_logged_once(tmp
         samples = late.scrape()
         assert samples["slotwise_fallback_steps_total",] + samples["slotwise_steps_total", "prefill_only"] == num_steps
     assert [caplog.text.count(change) for change in ("planning in this process", "attached to the sidecar")] == [2, 2]
+
+
+@pytest.mark.parametrize("transport", ["shm", "grpc"])
+def test_a_mark_survives_fallback_and_resync(tmp_path, monkeypatch, transport):
+    monkeypatch.setattr(client_side, "_RETRY_INTERVAL_S", 0.01)
+    address = f"unix://{tmp_path}/s"
+
+    def refused_fault():
+        with pytest.raises(CacheFaultError) as refusal:
+            planner.plan(step(known("a", 4, 1, [2])))
+        return refusal.value.faults[0][:5], refusal.value.faults[0].write_step
+
+    def attached_after_a_step():
+        planner.plan(step())
+        return planner.attached
+
+    expected = ("overwritten", "a", "b", 0, 1), 1
+    with local_sidecar("--grpc", address):
+        planner = connect(address, config(), transport=transport, timeout_s=2)
+        planner.plan(step(new("a", 4, 0, 4, [1])))
+        planner.plan(step(new("b", 4, 0, 4, [1])))
+        assert (refused_fault(), planner.attached) == (expected, True)
+    assert (refused_fault(), planner.attached) == (expected, False)
+    with planner, local_sidecar("--grpc", address) as heir:
+        eventually(attached_after_a_step)
+        attached_after_a_step()
+        assert (refused_fault(), planner.attached) == (expected, True)
+        eventually(lambda: heir.scrape()["slotwise_cache_faults_total", "overwritten"] == 1)
 
 
 @contextmanager
