@@ -64,6 +64,12 @@ spec:
           labels: {severity: critical}
           annotations:
             summary: "A plan in {{ $labels.pod }} failed verification. The sidecar's log has the step."
+        # No rate here either, and no wait: one fault can be a wrong answer.
+        - alert: SlotwiseCacheFault
+          expr: sum by (namespace, pod, kind) (slotwise_cache_faults_total) > 0
+          labels: {severity: critical}
+          annotations:
+            summary: "A worker of {{ $labels.pod }} had a KV cache fault ({{ $labels.kind }}). /debug has the details."
         - alert: SlotwiseNoWorkers
           expr: sum by (namespace, pod) (slotwise_workers) == 0
           for: 2h

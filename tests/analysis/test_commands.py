@@ -56,7 +56,7 @@ def test_a_recording_may_be_gzipped_and_saved_on_windows(tmp_path):
         ([HEADER, STEPS[0].replace(": 4,", ": -4,")], "line 2: request 'a': num_scheduled_tokens: -4 is negative"),
         ([HEADER, STEPS[0][:-9]], "line 2: is not valid JSON"),
         ([HEADER.replace("num_blocks", "blocks")], "line 1: config: blocks: unknown key"),
-        ([HEADER.replace('"version": 1', '"version": 2')], "line 1: version: 2 is not supported"),
+        ([HEADER.replace('"version": 1', '"version": 3')], "line 1: version: 3 is not supported"),
         (["My case", HEADER, *STEPS], "line 1: is not valid JSON"),
         (STEPS, "line 1: a recording starts with"),
         (None, "cannot be read: No such file"),

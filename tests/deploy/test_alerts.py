@@ -37,6 +37,7 @@ def observed(**by_result):
 MISSES, FALLBACK = 'slotwise_bucket_misses_total{phase="decode"}', "slotwise_fallback_steps_total"
 UP, FAILED = 'up{container="slotwise"}', 'slotwise_verified_steps_total{result="failed"}'
 UNOBSERVED = 'slotwise_unobserved_engines{reason="step"}'
+FAULTS = 'slotwise_cache_faults_total{kind="overwritten"}'
 # Alert: the minute to look at, the pods that raise it with their summaries, and the pods that stay quiet.
 CASES = {
     "SlotwiseHighTokenWaste": (
@@ -77,6 +78,14 @@ CASES = {
         [({FAILED: "1+0x30"}, "A plan in loud-0 failed verification. The sidecar's log has the step.")],
         [{FAILED: "0+0x30", FAILED.replace("failed", "skipped"): per_second(1)}],
     ),
+    "SlotwiseCacheFault": (
+        20,
+        [
+            ({FAULTS: values}, f"A worker of loud-{index} had a KV cache fault (overwritten). /debug has the details.")
+            for index, values in enumerate(["0+0x19 1", "1+0x30"])  # This minute, and before the first scrape.
+        ],
+        [{FAULTS: "0+0x30"}],
+    ),
     "SlotwiseNoWorkers": (
         150,
         [({"slotwise_workers": "0+0x180"}, "No worker is attached to Slotwise in loud-0.")],
@@ -105,6 +114,8 @@ def test_an_alert_fires_for_the_right_pods_only(tmp_path, alert):
         labels["phase"] = "decode"
     if alert == "SlotwiseEngineNotObserved":
         labels["reason"] = "step"
+    if alert == "SlotwiseCacheFault":
+        labels["kind"] = "overwritten"
     expected = [
         {"exp_labels": labels | {"pod": f"loud-{index}"}, "exp_annotations": {"summary": summary}}
         for index, (_, summary) in enumerate(loud)

@@ -31,16 +31,13 @@ def replayed(path):
     recording = Recording(read_lines(path))
     settings = recording.config()
     planner, verifier = connect("embedded", settings), Verifier(settings)
+    if snapshot := recording.snapshot(settings):
+        planner._restore(snapshot)
+        verifier._resume(json.loads(path.read_text().partition("\n")[0])["state"])
     for _, fields, step in recording.steps():
         plan = planner.plan(step)
         verifier.check(fields, plan)
         yield plan, settings
-
-
-def essence(plan):
-    """Fixed rows are not among it, since each file numbers them afresh."""
-    names = "req_ids", "graph_mode", "positions", "slot_mapping", "discard_mask", "phases"
-    return [[each[name] for name in names] for each in plan.to_dict()["batches"]]
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +50,7 @@ def rotated(tmp_path_factory):
         local_sidecar("--record", str(folder), "--record-bytes", "200000") as sidecar,
         connect(sidecar.target, settings, fallback=False) as planner,
     ):
-        plans = [essence(planner.plan(Step.from_dict(fields))) for fields, _ in steps]
+        plans = [planner.plan(Step.from_dict(fields)).to_dict() for fields, _ in steps]
         sidecar.process.terminate()
         assert sidecar.process.wait(60) == 0
     return folder, plans
@@ -72,7 +69,7 @@ def test_the_oldest_files_make_way_and_nothing_else_is_touched(rotated):
 
 def test_each_file_replays_alone_to_the_plans_that_were_sent_up_to_the_last(rotated):
     folder, plans = rotated
-    found = [essence(plan) for path in sorted(folder.glob("slotwise-*")) for plan, _ in replayed(path)]
+    found = [plan.to_dict() for path in sorted(folder.glob("slotwise-*")) for plan, _ in replayed(path)]
     assert 100 < len(found) < len(plans)
     assert found == plans[-len(found) :]
 

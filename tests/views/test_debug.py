@@ -12,6 +12,7 @@ import pytest
 
 from slotwise.client import connect
 from slotwise.server.debug import MAX_WORKERS_DRAWN, Debug
+from slotwise.server.fault_log import FaultLog
 from slotwise.server.groups import MAX_RETIRED, Fleet
 from slotwise.server.renderings import Renderings
 from slotwise.stats.shapes import read_shapes_document
@@ -27,7 +28,7 @@ def fleet():
 
 @pytest.fixture
 def debug(fleet):
-    return Debug(fleet)
+    return Debug(fleet, FaultLog())
 
 
 def page(debug, *workers, number=None):

@@ -1,7 +1,7 @@
 """How steps, plans and errors travel between a worker and the sidecar."""
 
 PROTOCOL_VERSION = 1
-RECORDING_VERSION = 1
+RECORDING_VERSION = 2
 MAX_MESSAGE_BYTES = 2**28
 MAX_PLAIN_BYTES = 2**24  # A config or a stateless call. Parsed, they take many times their size.
 MAX_OBSERVED_STEPS = 2**12  # In one message.

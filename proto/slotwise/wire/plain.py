@@ -6,7 +6,7 @@ from google.protobuf.json_format import MessageToDict
 from pydantic_core import from_json
 
 from slotwise.planner.errors import StepError, WireError
-from slotwise.planner.limits import MAX_NUM_SEQS
+from slotwise.planner.limits import MAX_BLOCK_COPIES, MAX_NUM_SEQS
 from slotwise.planner.plan import Plan
 from slotwise.v1 import planner_pb2 as pb
 
@@ -23,6 +23,9 @@ def request_to_dict(request: pb.PlanRequest) -> dict[str, Any]:
     """The body that `POST /v1/plan` takes for the same call."""
     if len(request.requests) > MAX_NUM_SEQS:
         raise StepError(f"has {len(request.requests)} entries, above the limit of {MAX_NUM_SEQS}", "requests")
+    if len(request.block_copies) > MAX_BLOCK_COPIES:
+        problem = f"has {len(request.block_copies)} entries, above the limit of {MAX_BLOCK_COPIES}"
+        raise StepError(problem, "block_copies")
     size = request.ByteSize()
     request.DiscardUnknownFields()
     if request.ByteSize() != size:
@@ -38,6 +41,8 @@ def request_to_dict(request: pb.PlanRequest) -> dict[str, Any]:
     for each in body.get("requests", ()):
         each.setdefault("id", "")
         each["block_ids"] = [group.get("ids", []) for group in each.get("block_ids", ())]
+    if request.block_copies:
+        body["block_copies"] = [[each.source, each.destination] for each in request.block_copies]
     return body
 
 

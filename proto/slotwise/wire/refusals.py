@@ -16,7 +16,8 @@ _ERRORS = {kind: error for error, kind in _KINDS.items()}
 
 
 def to_refusal(error: InputError) -> pb.Refusal:
-    return pb.Refusal(kind=_KINDS[type(error)], problem=error.problem, field=error.field, req_id=error.req_id)
+    kind = next(kind for base, kind in _KINDS.items() if isinstance(error, base))
+    return pb.Refusal(kind=kind, problem=error.problem, field=error.field, req_id=error.req_id)
 
 
 def from_refusal(refusal: pb.Refusal) -> InputError:

@@ -44,7 +44,7 @@ def numbered_lines(text: str, source: object | None) -> list[Line]:
     if not filled:
         raise FileError("is empty")
     # With no whole step before it there is nothing to keep, and it is more likely a slip in a file written by hand.
-    if len(filled) > 2 and _is_cut_short(lines[-1]):
+    if len(filled) > 2 and is_cut_short(lines[-1]):
         filled.pop()
         if source is not None:
             logging.getLogger(__name__).warning("%s: line %d is cut short, and is left out", source, len(lines))
@@ -77,7 +77,7 @@ def json_object(text: str) -> dict[str, Any]:
     return value
 
 
-def _is_cut_short(line: str) -> bool:
+def is_cut_short(line: str) -> bool:
     """As the last line is while a sidecar writes it, or after one was killed. Any other fault is the user's to see."""
     try:
         parse_json(line)

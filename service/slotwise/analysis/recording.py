@@ -1,14 +1,20 @@
 """Recordings: a header line, then one step a line."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from slotwise.analysis.files import Line, json_objects
+from slotwise.analysis.files import Line, is_cut_short, json_objects, numbered_lines, read_text
 from slotwise.analysis.split_sizes import ONE_LIST_SETTINGS, as_two_lists
 from slotwise.client import Config
-from slotwise.planner.errors import ConfigError, FileError, StepError, brief
+from slotwise.planner.cache_faults import CacheFaultError
+from slotwise.planner.errors import ConfigError, FileError, InputError, StepError, brief
 from slotwise.planner.layouts import foreign_settings, layout_of
+from slotwise.planner.requests.snapshot import Snapshot, restore_snapshot
+from slotwise.planner.requests.snapshot_json import snapshot_from_dict, state_to_dict
+from slotwise.planner.requests.state import RequestState
 from slotwise.planner.settings.profiles import PROFILES, TWO_LIST_SETTINGS
 from slotwise.planner.step import Step
 from slotwise.wire import RECORDING_VERSION as VERSION
@@ -24,13 +30,16 @@ class Recording:
     def __init__(self, lines: list[Line]) -> None:
         self._header_line, header = next(json_objects(lines))
         self._step_lines = lines[1:]
-        if header.keys() != {"version", "config"} or not isinstance(header["config"], dict):
+        if header.keys() - {"state"} != {"version", "config"} or not isinstance(header["config"], dict):
             problem = f'a recording starts with {{"version": {VERSION}, "config": {{...}}}}, but this has the keys '
             raise FileError(problem + brief(list(header)), self._header_line)
-        if header["version"] != VERSION:
-            problem = f"version: {brief(header['version'])} is not supported; this release reads version {VERSION}"
+        if header["version"] not in range(1, VERSION + 1):
+            problem = f"version: {brief(header['version'])} is not supported; this release reads 1 to {VERSION}"
             raise FileError(problem, self._header_line)
+        if header["version"] == 1 and "state" in header:
+            raise FileError("state: needs version 2", self._header_line)
         self._settings: dict[str, Any] = header["config"]
+        self._state = header.get("state")
 
     def __len__(self) -> int:
         return len(self._step_lines)
@@ -42,11 +51,56 @@ class Recording:
             raise FileError(f"config: {error}", self._header_line) from None
         return overridden(self._settings, overrides) if overrides else config
 
+    def snapshot(self, config: Config) -> bytearray | None:
+        """The state before the first step, for a planner with this config. None at a worker's start."""
+        if self._state is None:
+            return None
+        try:
+            recorded = self.config()
+            state = state_to_dict(Snapshot(recorded, _checked_snapshot(recorded, self._state)))
+            return _checked_snapshot(config, _reseated(state, config))
+        except InputError as error:
+            field = error.field if str(error.field).startswith("state") else f"state.{error.field}"
+            raise FileError(InputError(error.problem, field, error.req_id), self._header_line) from None
+
     def steps(self) -> Iterator[NumberedStep]:
         for line, fields in json_objects(self._step_lines):
             with at_line(line):
                 step = Step.from_dict(fields)
             yield NumberedStep(line, fields, step)
+
+
+def _checked_snapshot(config: Config, state: object) -> bytearray:
+    snapshot = snapshot_from_dict(config, state)
+    restore_snapshot(RequestState(config), snapshot)
+    return snapshot
+
+
+def _reseated(state: dict[str, Any], config: Config) -> dict[str, Any]:
+    """A user's settings may have fewer rows than the worker had, which need not matter to the steps that follow."""
+    requests, row_order = state["requests"], state["row_order"][: config.max_num_seqs]
+    if any(request["fixed_row"] >= config.max_tracked_requests for request in requests):
+        requests = [request | {"fixed_row": row} for row, request in enumerate(requests)]
+    seated = set(row_order) if config.num_spec_tokens else set()
+    requests = [request if request["id"] in seated else request | {"num_draft_tokens": 0} for request in requests]
+    return state | {"requests": requests, "row_order": row_order}
+
+
+def recordings_in(folder: Path) -> list[Path]:
+    paths = sorted([*folder.glob("*.jsonl"), *folder.glob("*.jsonl.gz")])
+    if not paths:
+        raise FileError("has no recordings, whose names end in .jsonl")
+    return paths
+
+
+def read_if_begun(path: Path) -> Recording | None:
+    """For a file in a sidecar's folder, which may not have its first step yet."""
+    text = read_text(path)
+    lines = numbered_lines(text, path) if text.strip() else []
+    if len(lines) > 2 or (len(lines) == 2 and not is_cut_short(lines[1][1])):
+        return Recording(lines)
+    logging.getLogger(__name__).warning("%s: has no whole step, and is left out", path)
+    return None
 
 
 def overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> Config:
@@ -86,4 +140,5 @@ def at_line(line: int | None) -> Iterator[None]:
     except StepError as error:
         if line is None:
             raise
-        raise FileError(error, line) from None
+        others = error.faults[1:] if isinstance(error, CacheFaultError) else ()
+        raise FileError("\n  also ".join(map(str, (error, *others))), line) from None

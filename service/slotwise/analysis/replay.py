@@ -7,11 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from slotwise.analysis.checking import plan_as_run
 from slotwise.analysis.local_sidecar import local_sidecar
 from slotwise.analysis.recording import at_line
 from slotwise.analysis.workloads import Workload
-from slotwise.client import VerificationError, Verifier, connect
+from slotwise.client import CacheFaultError, VerificationError, Verifier, connect
+from slotwise.planner.core import Pipeline
 from slotwise.planner.layouts import layout_of
+from slotwise.planner.requests.snapshot import Snapshot, take_snapshot
+from slotwise.planner.requests.snapshot_json import state_to_dict
 from slotwise.stats.tally import Tally
 from slotwise.views.activity import Activity
 
@@ -26,21 +30,35 @@ def replay(
 
     A new `activity` can be given, to draw the steps from afterwards.
     """
-    config, verifier, tally = workload.config, Verifier(workload.config), activity.tally if activity else Tally()
+    config, tally = workload.config, activity.tally if activity else Tally()
     latencies_s: list[float] = []
+    served, num_steps, num_faults = Tally(), 0, 0
     with ExitStack() as stack:
         sidecar = None if target else stack.enter_context(local_sidecar())
         address = sidecar.target if sidecar else str(target)
         planner = stack.enter_context(connect(address, config, fallback=False, timeout_s=_TIMEOUT_S))
+        if workload.snapshot:
+            planner._restore(workload.snapshot)
+        verifier = _verifier_from(planner._local)
         for line, fields, step in workload.steps():
             with at_line(line):
                 started = time.perf_counter()
-                plan = planner.plan(step)
-                latencies_s.append(time.perf_counter() - started)
-            try:
-                verifier.check(fields, plan)
-            except VerificationError as error:
-                raise VerificationError(f"the plan of step {len(latencies_s) - 1} is wrong: {error}") from None
+                try:
+                    plan = planner.plan(step)
+                except CacheFaultError as error:
+                    if line is None:  # The simulator must make none.
+                        raise
+                    # The recorded engine ran this step, so the mirror takes it in. The sidecar then asks for the state.
+                    plan, num_faults = plan_as_run(planner._local, step)[0], num_faults + len(error.faults)
+                    verifier = _verifier_from(planner._local)
+                else:
+                    latencies_s.append(time.perf_counter() - started)
+                    served.add(plan.stats())
+                    try:
+                        verifier.check(fields, plan)
+                    except VerificationError as error:
+                        raise VerificationError(f"the plan of step {plan.number} is wrong: {error}") from None
+            num_steps += 1
             if activity:
                 simulation = workload.simulation()
                 activity.add(plan.stats(), simulation["seconds"] if simulation else None)
@@ -48,7 +66,7 @@ def replay(
                 tally.add(plan.stats())
             on_step()
         if sidecar:
-            require_agreement(tally, sidecar.scrape())
+            require_agreement(served, sidecar.scrape())
 
     layout = layout_of(config)
     block_padding = {"padding_kv_blocks": tally.padding_kv_blocks} if layout.pads_blocks else {}
@@ -57,8 +75,9 @@ def replay(
     p50, p99 = np.percentile(latencies_s or [0], [50, 99]) * 1e6
     return {
         "requests": workload.num_requests,
-        "steps": len(latencies_s),
+        "steps": num_steps,
         "steps_verified": len(latencies_s),  # A wrong plan ends the replay.
+        "cache_faults": num_faults,
         "composition": tally.steps,
         "mean_rows": round(tally.batch_rows.total / max(num_passes, 1), 2),
         "tokens": tally.tokens,
@@ -78,6 +97,12 @@ def replay(
         "simulation": workload.simulation(),
         "config": config.to_dict(),
     }
+
+
+def _verifier_from(mirror: Pipeline) -> Verifier:
+    verifier = Verifier(mirror.config)
+    verifier._resume(state_to_dict(Snapshot(mirror.config, take_snapshot(mirror.state))))
+    return verifier
 
 
 def require_agreement(tally: Tally, samples: dict[tuple[str, ...], float]) -> None:

@@ -14,7 +14,7 @@ from slotwise.analysis.simulator import STEP_BASE_S, STEP_PER_TOKEN_S
 from slotwise.planner.errors import ConfigError
 from slotwise.planner.shape import BATCH_PHASES
 from slotwise.views.activity import Activity
-from slotwise.views.render import render_report
+from slotwise.views.render import counted, render_report
 
 
 def require_writable(path: Path, *others: Path | None, flag: str = "--report") -> None:
@@ -52,6 +52,9 @@ def describe_run(report: Mapping[str, Any]) -> list[str]:
         f"Profile {config['profile']}: {config['max_num_seqs']:,} rows, {config['max_num_batched_tokens']:,} tokens a "
         f"step, length {config['max_model_len']:,}, {config['num_blocks']:,} blocks",
     ]
+    if report["cache_faults"]:
+        faults = counted(report["cache_faults"], "KV cache fault")
+        lines.append(f"{faults}, which slotwise check lists; those steps are not verified")
     if simulation:
         lines += [
             f"Simulated {simulation['seconds']:,.0f} s at {STEP_BASE_S * 1e3:g} ms a step plus "

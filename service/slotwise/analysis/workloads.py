@@ -13,6 +13,7 @@ from slotwise.planner.step import Step
 
 class SimulatedWorkload:
     unit = "requests"
+    snapshot = None
 
     def __init__(self, trace: list[TraceRequest], settings: dict[str, Any]) -> None:
         self.config = size_to_trace(settings, trace)
@@ -39,6 +40,7 @@ class RecordedWorkload:
 
     def __init__(self, recording: Recording, settings: dict[str, Any], limit: int | None) -> None:
         self.config = recording.config(settings)
+        self.snapshot = recording.snapshot(self.config)
         self.total = len(recording)
         self.done = self.num_requests = 0
         self._recording = recording

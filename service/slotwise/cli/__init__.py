@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from slotwise.cli import buckets, generate, plan, replay, serve, tune
+from slotwise.cli import buckets, check, generate, plan, replay, serve, tune
 
 app = typer.Typer(
     help="Turn an LLM scheduler's steps into checked batches, and measure their padding.",
@@ -31,5 +31,14 @@ def _before_any_command(
     logging.basicConfig(format="slotwise: warning: %(message)s")
 
 
-for command in (serve.serve, plan.plan, replay.replay, tune.tune, buckets.buckets, generate.generate, serve.compile):
+for command in (
+    serve.serve,
+    plan.plan,
+    check.check,
+    replay.replay,
+    tune.tune,
+    buckets.buckets,
+    generate.generate,
+    serve.compile,
+):
     app.command()(command)

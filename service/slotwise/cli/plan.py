@@ -20,7 +20,10 @@ def plan(
 
     with reporting(file):
         recording = Recording(read_lines(file))
-        with connect("embedded", recording.config()) as planner:
+        config = recording.config()
+        with connect("embedded", config) as planner:
+            if snapshot := recording.snapshot(config):
+                planner._restore(snapshot)
             for line, _, step in recording.steps():
                 with at_line(line):
                     planned = planner.plan(step)

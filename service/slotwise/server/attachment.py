@@ -4,9 +4,11 @@ import time
 from collections import deque
 from typing import Any
 
+from slotwise.planner.cache_faults import CacheFaultError
 from slotwise.planner.config import Config
 from slotwise.planner.errors import OutOfTurnError, StepError
 from slotwise.planner.plan import Plan
+from slotwise.planner.requests.delta import Delta
 from slotwise.planner.requests.snapshot import restore_snapshot
 from slotwise.server.side_process import Feed
 from slotwise.server.workers import Sinks, Worker
@@ -40,6 +42,9 @@ class Attachment(Worker):
         except OutOfTurnError:
             return pb.AttachResponse(resync=pb.Resync(expected_step=self.num_steps))
         except StepError as error:
+            if isinstance(error, CacheFaultError):
+                pipeline = self.pipeline
+                self.unreported = error.faults, Delta(pipeline.layout.step_format, step, pipeline.state.req_ids)
             return pb.AttachResponse(refusal=self.refuse(error))
         self._uncounted = step, outcome, seconds
         return None
@@ -55,6 +60,11 @@ class Attachment(Worker):
 
     def after_reply(self) -> None:
         """Work that the worker need not wait for. It must come before the next message is taken."""
+        if self.unreported is not None:
+            try:
+                self.report_faults(*self.unreported)
+            finally:
+                self.unreported = None
         if self._uncounted is None:
             return
         (step, outcome, seconds), self._uncounted = self._uncounted, None

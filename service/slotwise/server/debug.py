@@ -5,10 +5,11 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, HTTPException, Response
 from fastapi.responses import HTMLResponse, RedirectResponse, StreamingResponse
 
 from slotwise.planner.counts import StepStats
+from slotwise.server.fault_log import FaultLog
 from slotwise.server.groups import Fleet, Group
 from slotwise.server.renderings import Renderings
 from slotwise.server.unobserved import UnobservedEngine
@@ -23,11 +24,12 @@ _HEADERS = {"Content-Security-Policy": PAGE_POLICY, "X-Content-Type-Options": "n
 
 
 class Debug:
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet, faults: FaultLog) -> None:
+        self._faults = faults
         self._fleet = fleet
         self.unobserved: Sequence[UnobservedEngine] = ()
         # The templates are compiled now, so that no worker waits for the GIL while that happens.
-        for name in ("debug", "base", "activity", "charts", "batch", "usage"):
+        for name in ("debug", "base", "faults", "activity", "charts", "batch", "usage"):
             TEMPLATES.get_template(f"{name}.html")
 
     def page(self, workers: Sequence[Worker], number: int | None = None) -> Iterator[str]:
@@ -41,7 +43,10 @@ class Debug:
         troubled = [worker for worker in workers if worker.last_refusal or worker.warnings]
         members.sort(key=lambda each: (not each[0].last_refusal, not each[0].warnings, each[1] is not chosen))
         return TEMPLATES.get_template("debug.html").generate(
+            faults=self._faults.entries(),
+            fault_totals=self._faults.totals(),
             chosen=chosen,
+            unguarded=chosen and [at for at, group in enumerate(chosen.config.kv_groups) if not group.guarded],
             is_gone=number is not None and (chosen is None or chosen.number != number),
             tabs=[(group, sizes[group]) for group in tabs if group],
             num_groups=len(groups),
@@ -82,6 +87,16 @@ class Debug:
                 yield self.shapes()
 
             return Response(documents.get(None, settled), media_type="application/json")
+
+        @router.get("/faults/{number}")
+        def evidence(number: int) -> Response:
+            """A recording that `slotwise plan` replays to this fault. Only the first few faults have one."""
+            workers()
+            for entry in self._faults.entries():
+                if entry.number == number and entry.evidence:
+                    saved_as = {"Content-Disposition": f'attachment; filename="slotwise-fault-{number}.jsonl"'}
+                    return Response(entry.evidence, media_type="application/jsonl", headers=_HEADERS | saved_as)
+            raise HTTPException(404, "no evidence is kept under this number")
 
         @router.get("/workers")
         def describe_workers() -> Response:

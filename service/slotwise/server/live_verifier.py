@@ -9,6 +9,7 @@ from slotwise.planner.config import Config
 from slotwise.planner.core import read_plan
 from slotwise.planner.layouts import layout_of
 from slotwise.planner.requests.snapshot import Snapshot
+from slotwise.planner.requests.snapshot_json import state_to_dict
 from slotwise.planner.verifier import Verifier
 from slotwise.server.logs import LogFormat
 from slotwise.server.metrics import counter
@@ -41,11 +42,7 @@ class _Follower:
         self._verifier = Verifier(config)
         self._steps = StepReader(self._layout, snapshot)
         if snapshot is not None:
-            ids = snapshot.req_ids
-            fixed_rows = {req_id: row for row, req_id in ids.items()}
-            self._verifier._resume(
-                snapshot.tables_by_id(), fixed_rows, [ids[row] for row in snapshot.row_order.tolist()]
-            )
+            self._verifier._resume(state_to_dict(snapshot))
 
     def take(self, step: bytes, outcome: bytes) -> bool:
         try:

@@ -13,6 +13,7 @@ from prometheus_client.registry import Collector
 
 from slotwise.planner.config import Config
 from slotwise.planner.counts import StepStats
+from slotwise.server.fault_log import FaultLog
 from slotwise.server.groups import Fleet, Group
 from slotwise.server.unobserved import REASONS
 from slotwise.stats.tally import Histogram, Tally
@@ -52,6 +53,7 @@ class Metrics(Collector):
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self.fleet = Fleet()  # Attached workers' steps are counted once, in their groups, and summed at a scrape.
+        self.faults = FaultLog()
         self._stateless = Tally()
         self._planning = Histogram(_PLANNING_BOUNDS_S)
         self._engines: OrderedDict[str, _Engine] = OrderedDict()
@@ -120,6 +122,7 @@ class Metrics(Collector):
             "padding_ratio", "Padding divided by real plus padding tokens, per batch.", tally.padding_ratio
         )
         yield _histogram("planning_seconds", "Time to plan a step, without the transport.", planning)
+        yield counter("cache_faults", "Faults that would corrupt the KV cache, or have.", "kind", self.faults.totals())
         yield CounterMetricFamily("slotwise_refusals", "Configs, steps and messages refused.", self._refusals)
         yield CounterMetricFamily("slotwise_resyncs", "Times that a worker sent its whole state.", self._resyncs)
         yield CounterMetricFamily("slotwise_fallback_steps", "Steps that workers planned alone.", self._fallback_steps)

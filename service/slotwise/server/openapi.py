@@ -24,6 +24,7 @@ def plan_operation() -> dict[str, Any]:
     )
     agreed = _object({"num_tokens": _COUNT, "graph_mode": {"enum": GRAPH_MODES}}, ["num_tokens", "graph_mode"])
     parts = {"config": _inlined(config, config.pop("$defs")), "requests": _list(request), "agreed": agreed}
+    parts["block_copies"] = _list(_list(_COUNT) | {"minItems": 2, "maxItems": 2})
     content = {"application/json": {"schema": _object(parts, ["config"]), "example": _EXAMPLE}}
     refusals = {"400": "A refusal", "413": "The body is too large", "503": "Not ready"}
     return {

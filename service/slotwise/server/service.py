@@ -32,7 +32,7 @@ class Service:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.metrics = Metrics()
-        self.debug = Debug(self.metrics.fleet)
+        self.debug = Debug(self.metrics.fleet, self.metrics.faults)
         verifier = LiveVerifier(options.log_format) if options.verify else None
         recorder = Recorder(options.record, options.record_bytes, options.log_format) if options.record else None
         self.side_processes: list[LiveVerifier | Recorder] = [each for each in (verifier, recorder) if each]
@@ -112,12 +112,14 @@ class Service:
                 self._unobserved.remove(engine)
 
     def settled_workers(self) -> list[Worker]:
-        """The attached workers, once every plan that they have been sent so far is counted."""
+        """The attached workers, once every plan and fault that they have been sent so far is counted."""
         with self._lock:
             workers = list(self._workers.values())
         answered = {each: each.num_steps for each in workers}
         deadline = time.monotonic() + _SETTLE_S
-        while any(each.num_counted < count for each, count in answered.items()) and time.monotonic() < deadline:
+        while time.monotonic() < deadline and any(
+            each.num_counted < count or each.unreported for each, count in answered.items()
+        ):
             time.sleep(0.001)
         return workers
 

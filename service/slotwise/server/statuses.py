@@ -8,7 +8,8 @@ from google.protobuf.any_pb2 import Any as AnyMessage
 from google.rpc import code_pb2, status_pb2
 from grpc_status import rpc_status
 
-from slotwise.planner.errors import InputError, SlotwiseError, WireError
+from slotwise.planner.cache_faults import CacheFaultError
+from slotwise.planner.errors import InputError, SlotwiseError, StepError, WireError
 from slotwise.wire.refusals import to_refusal
 
 
@@ -28,9 +29,11 @@ def grpc_status(error: SlotwiseError) -> grpc.Status:
 
 
 def http_response(error: SlotwiseError) -> JSONResponse:
-    body: dict[str, str | None] = {"type": type(error).__name__, "message": str(error)}
+    body: dict[str, object] = {"type": type(error).__name__, "message": str(error)}
     status = HTTPStatus.SERVICE_UNAVAILABLE
     if isinstance(error, InputError):
         body |= {"req_id": error.req_id, "field": error.field}
         status = HTTPStatus(413 if isinstance(error, BodyTooLargeError) else 400)
+    if isinstance(error, CacheFaultError):  # Callers that know only StepError must still recognise it.
+        body |= {"type": StepError.__name__, "faults": [fault._asdict() for fault in error.faults]}
     return JSONResponse({"error": body}, status)

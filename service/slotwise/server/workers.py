@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
+from slotwise.planner.cache_faults import CacheFault
 from slotwise.planner.config import Config
 from slotwise.planner.core import Pipeline
 from slotwise.planner.counts import StepStats
 from slotwise.planner.errors import InputError
+from slotwise.planner.requests.delta import Delta
+from slotwise.server.evidence import evidence_of
+from slotwise.server.fault_log import Fault
 from slotwise.server.metrics import Metrics, shapes_hash
 from slotwise.server.side_process import Feed
 from slotwise.v1 import planner_pb2 as pb
@@ -37,6 +43,7 @@ class Worker:
         self.config = config
         self.pipeline = Pipeline(config)
         self.num_counted = 0  # Steps are counted after the reply. This lets a reader wait for those that were answered.
+        self.unreported: tuple[Iterable[Fault], Delta] | None = None  # A refusal's faults wait for the reply too.
         self.shapes_hash = shapes_hash(config)
         self.last_refusal: str | None = None
         self.latest: StepStats | None = None  # Its last step that ran a pass.
@@ -51,12 +58,20 @@ class Worker:
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        return self.pipeline.layout.warnings
+        return self.pipeline.warnings
 
     def refuse(self, error: InputError) -> pb.Refusal:
         self.last_refusal = str(error)
         self._sinks.metrics.add_refusal()
         return to_refusal(error)
+
+    def report_faults(self, faults: Iterable[Fault], delta: Delta | None = None) -> None:
+        """Log, count and show them. With `delta`, which must not have been taken in yet, also keep evidence."""
+        for fault in faults:
+            make_evidence = None
+            if delta is not None and isinstance(fault, CacheFault):
+                make_evidence = partial(evidence_of, fault, delta, self.pipeline.state)
+            self._sinks.metrics.faults.add(fault, self.worker_id, self.mode, self.config, make_evidence)
 
     def close(self) -> None:
         self.num_counted = self.num_steps
@@ -85,6 +100,5 @@ class Worker:
         if stats.passes:
             self.latest = stats
         if self._recording:
-            state = self.pipeline.state
-            self._recording.offer(bytes(step), state.row_order.tobytes() + executed_json, state)
+            self._recording.offer(bytes(step), executed_json, self.pipeline.state)
         self.num_counted += 1

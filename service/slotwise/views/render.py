@@ -32,7 +32,7 @@ def _text(value: str, limit: int = 80) -> str:
     return cut if cut.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in cut)
 
 
-def _counted(count: int, noun: str) -> str:
+def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
 
 
@@ -44,7 +44,7 @@ TEMPLATES = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-TEMPLATES.filters.update(number="{:,}".format, percent=percent, text=_text, counted=_counted)
+TEMPLATES.filters.update(number="{:,}".format, percent=percent, text=_text, counted=counted)
 TEMPLATES.globals.update(
     STYLE=_STYLE,
     SCRIPT=_SCRIPT,

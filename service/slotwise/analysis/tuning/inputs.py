@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from slotwise.analysis.files import json_object, numbered_lines, read_text
-from slotwise.analysis.recording import Recording, overridden
+from slotwise.analysis.recording import Recording, overridden, read_if_begun, recordings_in
 from slotwise.analysis.simulator import size_to_trace
 from slotwise.analysis.traces import TraceRequest
 from slotwise.analysis.tuning.download import download, is_url
@@ -117,13 +117,13 @@ def _config_of(histogram: ShapeHistogram, settings: dict[str, Any], two_lists: b
 
 def _read_folder(folder: Path, settings: dict[str, Any], two_lists: bool | None) -> list[list[Part]]:
     workers: dict[tuple[Any, ...], list[Part]] = {}
-    for path in sorted([*folder.glob("*.jsonl"), *folder.glob("*.jsonl.gz")]):
+    with naming(folder):
+        paths = recordings_in(folder)
+    for path in paths:
         with naming(path):
-            text = read_text(path)
-            if text.count("\n") < 2:  # The sidecar has only begun it.
-                logger.warning("%s: has no whole step, and is left out", path)
+            if (recording := read_if_begun(path)) is None:
                 continue
-            part = _recorded(path, Recording(numbered_lines(text, path)), settings, two_lists)
+            part = _recorded(path, recording, settings, two_lists)
         workers.setdefault(tuple(getattr(part.config, name) for name in ("model", *IDENTITY)), []).append(part)
     if not workers:
         raise FileError(f"{folder}: has no recordings, whose names end in .jsonl")

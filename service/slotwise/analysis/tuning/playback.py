@@ -1,19 +1,23 @@
 """Run the inputs' steps through the planner, and keep the earlier half apart from the later."""
 
+import logging
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
+from slotwise.analysis.checking import pipeline_from, plan_as_run
 from slotwise.analysis.progress import showing_progress
 from slotwise.analysis.recording import at_line
 from slotwise.analysis.tuning.inputs import Inputs, Part, naming
 from slotwise.planner.config import Config
-from slotwise.planner.core import Pipeline
 from slotwise.planner.counts import StepStats
 from slotwise.planner.errors import FileError, first_problem
 from slotwise.stats.shapes import ShapeHistogram
 from slotwise.views.activity import Activity
+from slotwise.views.render import counted
+
+logger = logging.getLogger(__name__)
 
 _MAX_CELLS = 2**17  # Enough that an hour's needs stay exact.
 _FEWEST_TO_SCORE = 50
@@ -73,11 +77,12 @@ def _stats_of(part: Part, overrides: dict[str, Any]) -> Iterator[tuple[int, Step
     """How much of the part is done, and each step's stats. What an observed engine ran wins over the plan."""
     if not (workload := part.open(overrides)):
         return
-    pipeline = Pipeline(workload.config)
+    pipeline, num_faults = pipeline_from(workload.config, workload.snapshot), 0
     layout = pipeline.layout
     for line, fields, step in workload.steps():
         with at_line(line):
-            stats = pipeline.plan(pipeline.resolve(step)).stats()
+            plan, faults = plan_as_run(pipeline, step)
+        stats, num_faults = plan.stats(), num_faults + len(faults)
         if fields.get("ran") and part.is_as_recorded and not overrides:
             try:
                 stats, _ = layout.as_executed(stats, layout.executed_passes.validate_python(fields["ran"]))
@@ -85,3 +90,5 @@ def _stats_of(part: Part, overrides: dict[str, Any]) -> Iterator[tuple[int, Step
                 problem, field = first_problem(error)
                 raise FileError(f"ran{f'.{field}' if field else ''}: {problem}", line) from None
         yield workload.done, stats
+    if num_faults and not overrides:
+        logger.warning("%s: has %s, which slotwise check lists", part.name, counted(num_faults, "KV cache fault"))
