@@ -92,7 +92,7 @@ def test_the_last_int32_slot_is_usable_on_a_sharded_cache():
             "request 'd': order: puts this decode in row 1, behind prefill 'p'",
         ),
         ([new("p", 9, 0, 9, [2])], "request 'p': block_ids: position 8 is past the table"),
-        ([new("c", 1, 5, 1, [2]), new("d", 1, 5, 1, [2])], "request 'd': block_ids: slot 10 .* request 'c'"),
+        ([new("c", 1, 5, 1, [2]), new("d", 1, 5, 1, [2])], "request 'd': block_ids: block 2 .* request 'c'"),
     ],
 )
 def test_a_bad_step_is_refused_and_changes_nothing(target, requests, message):

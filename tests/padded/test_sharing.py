@@ -8,6 +8,7 @@ from tests.padded.cases import gaudi, planned
 from tests.streams import load_stream, stream_path
 
 WRITER, READER = new("writer", 6, 0, 6, [1, 2]), new("reader", 6, 4, 2, [1, 3])
+UNGUARDED = [{"block_size": 4, "guarded": False}]  # For steps that the guard would refuse first.
 
 
 def launches(config, *requests):
@@ -42,14 +43,14 @@ def test_a_decode_that_completes_a_prefills_context_runs_before_it():
 
 def test_a_write_behind_the_shared_part_of_a_block_changes_nothing():
     requests = new("reader", 9, 2, 1, [1]), new("d", 2, 3, 1, [1])
-    assert launches(gaudi(), *requests) == [("prefill", "reader"), ("decode", "d")]
+    assert launches(gaudi(kv_groups=UNGUARDED), *requests) == [("prefill", "reader"), ("decode", "d")]
 
 
 def test_requests_that_wait_for_each_other_are_refused():
     with pytest.raises(
         StepError, match="request 'b': block_ids: its context in block 2 is written in this step by request 'a'"
     ):
-        planned(gaudi(), new("a", 8, 4, 4, [1, 2]), new("b", 8, 4, 4, [2, 1]))
+        planned(gaudi(kv_groups=UNGUARDED), new("a", 8, 4, 4, [1, 2]), new("b", 8, 4, 4, [2, 1]))
 
 
 @pytest.mark.parametrize("other", [new("b", 1, 4, 1, [3, 5]), new("b", 8, 4, 4, [3, 5])], ids=["decode", "prefill"])

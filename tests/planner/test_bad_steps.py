@@ -33,13 +33,13 @@ BAD_STEPS = {
     "block outside": ([known("idle", 3, 1, [64])], {}, "idle", "new_block_ids", "block 64 .* outside the cache"),
     "new block outside": ([new("c", 1, 0, 1, [20, 99])], {}, "c", "block_ids", "block 99 .* outside the cache"),
     "negative block": ([new("c", 1, 0, 1, [-1])], {}, "c", "block_ids", "-1 is negative"),
-    "null block": ([new("c", 1, 0, 1, [0])], {}, "c", "block_ids", "null block 0"),
+    "null block": ([new("c", 1, 0, 1, [0])], {}, "c", "block_ids", "block 0 .* is the null block"),
     "table too long": ([known("idle", 3, 1, [5] * 32)], {}, "idle", "new_block_ids", "table of 33 blocks"),
     "too many groups": ([new("c", 1, 0, 1, [20], [21])], {}, "c", "block_ids", "2 lists for 1 KV groups"),
     "flat block list": ([new("c", 1, 0, 1, 20)], {}, "c", "block_ids", "one list per KV group"),
     "replace and append": ([new("c", 1, 0, 1, [20]) | {"new_block_ids": [[21]]}], {}, "c", "new_block_ids", "together"),
-    "slot of another": ([new("c", 1, 0, 1, [7])], {}, "c", "block_ids", "slot 28 .* request 'a'"),
-    "slot of its own": ([new("c", 5, 0, 5, [20, 20])], {}, "c", "block_ids", "slot 80 .* request 'c'"),
+    "slot of another": ([new("c", 1, 0, 1, [7])], {}, "c", "block_ids", "block 7 .* request 'a'"),
+    "slot of its own": ([new("c", 5, 0, 5, [20, 20])], {}, "c", "block_ids", "block 20 .* its own later tokens"),
     "negative computed": ([known("idle", -1, 1)], {}, "idle", "num_computed_tokens", "-1 is negative"),
     "negative scheduled": ([known("idle", 3, -2)], {}, "idle", "num_scheduled_tokens", "-2 is negative"),
     "negative output": ([known("idle", 3, 1, output=-1)], {}, "idle", "num_output_tokens", "-1 is negative"),
@@ -114,8 +114,10 @@ def test_a_rejected_count_needs_async_spec():
         connect("embedded", config(num_spec_tokens=2)).plan(step(new("a", 1, 3, 1, [1], rejected=1)))
 
 
-def test_tokens_of_two_requests_may_share_a_block_but_not_a_slot():
-    planner = connect("embedded", config())
+def test_in_an_unguarded_group_two_requests_may_write_one_block_but_not_one_slot_or_the_null_block():
+    planner = connect("embedded", config(kv_groups=[{"block_size": 4, "guarded": False}]))
+    with pytest.raises(StepError, match="null block 0"):
+        planner.plan(step(new("a", 1, 0, 1, [0])))
     assert planner.plan(step(new("a", 2, 0, 2, [3]), new("b", 4, 2, 2, [3]))).batches[0].num_tokens == 4
     with pytest.raises(StepError, match="slot 13"):
         planner.plan(step(known("a", 0, 2), known("b", 1, 3)))

@@ -126,7 +126,7 @@ def test_wrong_swaps_are_caught(corrupt):
 def test_a_needless_move_is_caught_even_with_matching_swaps(order):
     requests = [known(req_id, 2, 1) for req_id in "bac"]
     verifier, fields, _ = second_step(requests, order=order)
-    whole = [new(req_id, 1, 2, 1, [block]) for req_id, block in zip("bac", [2, 1, 3], strict=True)]
+    whole = [new(req_id, 1, 2, 1, [block, block + 10]) for req_id, block in zip("bac", [2, 1, 3], strict=True)]
     moved = altered(planned(config(order=order), whole), swaps=np.array([[0, 1]]))
     with pytest.raises(VerificationError, match="not where the persistent batch has them"):
         verifier.check(fields, moved)
