@@ -23,7 +23,7 @@ def serve(
     record: Annotated[Path | None, flag("record", "Write recordings to this folder.")] = None,
     record_bytes: Annotated[int, flag("record-bytes", "Past this, the oldest recordings go.", min=2**16)] = 2**30,
     max_workers: Annotated[int, flag("max-workers", "Workers that may attach at once.", min=1, max=4096)] = 128,
-    max_worker_bytes: Annotated[int, flag("max-worker-bytes", "Refuse a config that could need more.", min=1)] = 2**31,
+    max_worker_bytes: Annotated[int, flag("max-worker-bytes", "Refuse a config that could need more.", min=1)] = 2**32,
     socket_mode: Annotated[str, flag("socket-mode", "The Unix socket's permissions, in octal.")] = "660",
     tls_cert: Annotated[Path | None, flag("tls-cert", "A PEM certificate chain, for gRPC over TLS.")] = None,
     tls_key: Annotated[Path | None, flag("tls-key", "Its private key.")] = None,
