@@ -85,3 +85,14 @@ def test_the_config_is_sized_to_the_trace_unless_told():
         Simulator(size_to_trace({"num_blocks": 100}, trace), trace)
     with pytest.raises(FileError, match="line 9: a request of 99999999999 tokens is too long"):
         size_to_trace({}, [*trace, TraceRequest(0, 99_999_999_998, 1, line=9)])
+
+
+def test_a_recurrent_state_is_hit_only_in_a_later_step_and_drafts_have_blocks_of_their_own():
+    groups = [{"block_size": 512}, {"block_size": 512, "recurrent": True, "num_speculative_blocks": 2}]
+    trace = [TraceRequest(0, 512, 4, (1,)), TraceRequest(0, 600, 4, (1, 2)), TraceRequest(0.01, 600, 4, (1, 3))]
+    settings = size_to_trace({"kv_groups": groups, "num_spec_tokens": 2}, trace)
+    steps, planner = list(Simulator(settings, trace).steps()), connect("embedded", settings)
+    arrivals = [each for step in steps for each in step["requests"] if "block_ids" in each]
+    assert [(each["num_computed_tokens"], len(each["block_ids"][1])) for each in arrivals] == [(0, 3), (0, 4), (512, 4)]
+    for step in steps:
+        planner.plan(Step.from_dict(step))  # The guard would raise.

@@ -9,7 +9,7 @@ import pytest
 
 from slotwise.client import Step, Verifier, connect
 from slotwise.planner.core import Pipeline
-from slotwise.planner.requests.snapshot import Snapshot, take_snapshot
+from slotwise.planner.requests.snapshot import Snapshot, _format_of, _Tables, take_snapshot
 from slotwise.v1 import planner_pb2 as pb
 from slotwise.v1.planner_pb2_grpc import PlannerServiceStub
 from tests.cases import config, known, new, step
@@ -81,7 +81,10 @@ def test_a_gap_or_a_repeat_asks_for_resync_and_a_snapshot_mends_it(opened):
 def test_every_short_or_long_buffer_is_refused_and_the_next_step_works(opened):
     for snapshot, data, plan in conversation():
         for kind, whole in (("step", data), ("snapshot", snapshot)):
-            for bad in [whole[:length] for length in range(len(whole))] + [whole + b"\0", b"?" + whole[1:]]:
+            # A snapshot's first part is whole by itself, since older workers send no more.
+            first_part = _format_of(_Tables, CONFIG).locate(bytearray(whole))[1] if kind == "snapshot" else None
+            short = [whole[:length] for length in range(len(whole)) if length != first_part]
+            for bad in [*short, whole + b"\0", b"?" + whole[1:]]:
                 assert opened(**{kind: bad}).refusal.kind == pb.REFUSAL_KIND_WIRE
         assert opened(step=data).plan == plan
 

@@ -65,6 +65,21 @@ def test_a_grpc_refusal_arrives_whatever_the_id(channel, req_id):
     assert failure.value.code() == grpc.StatusCode.INVALID_ARGUMENT
 
 
+def test_a_hit_in_mid_block_needs_its_copy(channel, http):
+    arrival, stub = [new("A", 4, 2, 2, [3])], PlannerServiceStub(channel)
+    request = plan_request(arrival, prefix_match_unit=2)
+    with pytest.raises(grpc.RpcError, match="copies nothing into it") as failure:
+        stub.Plan(request)
+    assert failure.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+    request.block_copies.add(source=0, destination=3)  # Protobuf leaves a 0 out.
+    assert stub.Plan(request).batches[0].slot_mapping[0].slots == [14, 15]
+
+    body = {"config": CONFIG | {"prefix_match_unit": 2}, "requests": arrival}
+    error = http.post("/v1/plan", json=body).json()["error"]
+    assert (error["type"], [fault["kind"] for fault in error["faults"]]) == ("StepError", ["missing_copy"])
+    assert http.post("/v1/plan", json=body | {"block_copies": [[9, 3]]}).status_code == 200
+
+
 def test_a_field_from_a_newer_proto_is_refused_not_dropped(channel):
     request = plan_request(CYCLE)
     request.config.MergeFromString(b"\xa0\x06\x02")  # Field 100, value 2.

@@ -47,6 +47,7 @@ class Simulator:
         self._config = config
         self._hash_block_tokens = hash_block_tokens
         self._block_sizes = config.tokens_per_block
+        self._spare_blocks = _speculative_blocks(config)
         # Nearly every decode neither begins nor fills a block of any group, and so takes a short cut.
         self._common_block = 1 if config.num_spec_tokens else math.gcd(*self._block_sizes)
         self._pool = BlockPool(config.num_blocks, config.null_block)
@@ -57,6 +58,7 @@ class Simulator:
         )
         self.req_ids = [request.id for request in self._arriving]  # In the trace's order.
         self._stopped: set[str] = set()
+        self._unwritten_states: set[int] = set()  # The recurrent blocks that the step in hand fills.
         self._waiting: deque[_Request] = deque()
         self._running: list[_Request] = []
         self._rng = random.Random(0)
@@ -76,6 +78,7 @@ class Simulator:
                 self._waiting.append(self._arriving.popleft())
 
             self._budget = self._config.max_num_batched_tokens
+            self._unwritten_states.clear()
             preemptions_before = self.num_preemptions
             entries = self._schedule_running()
             if self.num_preemptions == preemptions_before:
@@ -192,9 +195,8 @@ class Simulator:
         request.tables = []
 
     def _blocks_needed(self, tables: list[list[int]], num_tokens: int) -> list[int]:
-        return [
-            max(-(-num_tokens // size) - len(table), 0) for size, table in zip(self._block_sizes, tables, strict=True)
-        ]
+        groups = zip(self._block_sizes, self._spare_blocks, tables, strict=True)
+        return [max(-(-num_tokens // size) + spare - len(table), 0) for size, spare, table in groups]
 
     def _allocate(self, request: _Request, needed: list[int]) -> list[list[int]]:
         new_blocks = [self._pool.take(count) for count in needed]
@@ -209,6 +211,8 @@ class Simulator:
             for column in range(request.num_remembered // size, num_tokens // size):
                 content = request.content(group, (column + 1) * size, self._hash_block_tokens)
                 self._pool.remember(request.tables[group][column], content)
+                if self._config.kv_groups[group].recurrent:
+                    self._unwritten_states.add(request.tables[group][column])
         request.num_remembered = num_tokens
 
     def _cached_prefix(self, request: _Request) -> tuple[int, list[list[int]]]:
@@ -218,7 +222,8 @@ class Simulator:
             table = []
             for end in range(size, num_cached + 1, size):
                 block = self._pool.find(request.content(group, end, self._hash_block_tokens))
-                if block is None:
+                # A pass can attend to the keys that it writes, but it reads recurrent states before it writes any.
+                if block is None or block in self._unwritten_states:
                     break
                 table.append(block)
             num_cached = len(table) * size
@@ -230,7 +235,7 @@ class Simulator:
         length, limit = _length(request), self._config.max_model_len
         if length > limit:
             raise FileError(f"a request has {length} tokens, above max_model_len {limit}", request.line)
-        needed, capacity = sum(-(-length // size) for size in self._block_sizes), self._pool.capacity
+        needed, capacity = sum(self._blocks_needed([[] for _ in self._block_sizes], length)), self._pool.capacity
         if needed > capacity:
             raise FileError(f"a request needs {needed} blocks, and num_blocks leaves {capacity}", request.line)
 
@@ -250,7 +255,9 @@ def size_to_trace(settings: dict[str, Any], trace: Sequence[TraceRequest]) -> Co
     cache_tokens = max(2 * max(lengths), 64 * sum(lengths) // len(lengths))
     sized = {
         "max_model_len": 1 << (longest_len - 1).bit_length(),
-        "num_blocks": 1 + sum(-(-cache_tokens // size) for size in bare.tokens_per_block),
+        "num_blocks": 1
+        + sum(-(-cache_tokens // size) for size in bare.tokens_per_block)
+        + 64 * sum(_speculative_blocks(bare)),
     }
     try:
         return Config.from_dict(sized | given)
@@ -259,6 +266,11 @@ def size_to_trace(settings: dict[str, Any], trace: Sequence[TraceRequest]) -> Co
             raise
         longest = max(trace, key=_length)
         raise FileError(f"a request of {_length(longest)} tokens is too long to plan ({error})", longest.line) from None
+
+
+def _speculative_blocks(config: BaseConfig) -> list[int]:
+    """For each group, the blocks that a request holds past its tokens, for the recurrent states of its drafts."""
+    return [group.num_speculative_blocks if group.recurrent else 0 for group in config.kv_groups]
 
 
 def _length(request: TraceRequest) -> int:

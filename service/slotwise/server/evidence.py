@@ -7,6 +7,7 @@ import numpy as np
 from pydantic_core import to_json
 
 from slotwise.planner.cache_faults import CacheFault
+from slotwise.planner.config import Config
 from slotwise.planner.requests.delta import Delta
 from slotwise.planner.requests.snapshot import Snapshot, take_snapshot
 from slotwise.planner.requests.snapshot_json import state_to_dict
@@ -16,10 +17,10 @@ from slotwise.wire.json_steps import header_line, step_to_dict
 MAX_EVIDENCE_BYTES = 2**22
 
 
-def evidence_of(fault: CacheFault, delta: Delta, state: RequestState) -> bytes | None:
+def evidence_of(fault: CacheFault, delta: Delta, config: Config, state: RequestState) -> bytes | None:
     """`state` is as it was before the step. Returns None if the recording would be too large to keep."""
     involved = {fault.victim, fault.writer}
-    before = state_to_dict(Snapshot(state.config, take_snapshot(_showing_only(state, involved))))
+    before = state_to_dict(Snapshot(config, take_snapshot(_showing_only(state, involved))))
     for request in before["requests"]:
         if request["id"] != fault.victim:  # What the writer has suffered is another fault.
             request["marks"] = []
@@ -34,7 +35,7 @@ def evidence_of(fault: CacheFault, delta: Delta, state: RequestState) -> bytes |
         "requests": requests,
         "block_copies": [pair for pair in step.get("block_copies", ()) if pair[1] in blocks],
     }
-    recording = header_line(state.config, before) + to_json(cut) + b"\n"
+    recording = header_line(config, before) + to_json(cut) + b"\n"
     return recording if len(recording) <= MAX_EVIDENCE_BYTES else None
 
 

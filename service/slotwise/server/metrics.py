@@ -61,6 +61,7 @@ class Metrics(Collector):
         self._resyncs = 0
         self._fallback_steps = 0
         self._observed = dict.fromkeys(("counted", "dropped", "refused"), 0)
+        self._samples = dict.fromkeys(("matched", "differed", "faulty", "skipped"), 0)
         self._mismatches = 0
         self.bucket_sets: list[tuple[str, str]] = []  # Each attached worker's hash and layout.
         self.unobserved_reasons: list[str] = []  # One for each engine that is not observed.
@@ -92,6 +93,10 @@ class Metrics(Collector):
         with self._lock:
             self._observed[result] += num_steps
 
+    def add_sample(self, result: str) -> None:
+        with self._lock:
+            self._samples[result] += 1
+
     def add_mismatch(self) -> None:
         with self._lock:
             self._mismatches += 1
@@ -100,7 +105,7 @@ class Metrics(Collector):
         tally = self.fleet.totals()
         with self._lock:
             tally.merge(self._stateless)
-            planning, observed = copy.deepcopy((self._planning, self._observed))
+            planning, observed, samples = copy.deepcopy((self._planning, self._observed, self._samples))
         yield counter("steps", "Steps that ran requests.", "composition", tally.steps)
         yield counter("tokens", "Real tokens.", "phase", tally.tokens)
         yield counter("padding_tokens", "Padding tokens.", "cause", tally.padding_tokens)
@@ -127,6 +132,9 @@ class Metrics(Collector):
         yield CounterMetricFamily("slotwise_resyncs", "Times that a worker sent its whole state.", self._resyncs)
         yield CounterMetricFamily("slotwise_fallback_steps", "Steps that workers planned alone.", self._fallback_steps)
         yield counter("observed_steps", "Steps of observed engines.", "result", observed)
+        yield counter(
+            "observed_samples", "Sampled passes, by how their arrays compare with the plan.", "result", samples
+        )
         yield CounterMetricFamily(
             "slotwise_observed_mismatches", "Observed steps that ran other shapes than expected.", self._mismatches
         )

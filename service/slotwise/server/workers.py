@@ -70,7 +70,7 @@ class Worker:
         for fault in faults:
             make_evidence = None
             if delta is not None and isinstance(fault, CacheFault):
-                make_evidence = partial(evidence_of, fault, delta, self.pipeline.state)
+                make_evidence = partial(evidence_of, fault, delta, self.config, self.pipeline.state)
             self._sinks.metrics.faults.add(fault, self.worker_id, self.mode, self.config, make_evidence)
 
     def close(self) -> None:
