@@ -41,6 +41,8 @@ class Setup:
     max_model_len: int = 1024
     policy: str = "fcfs"
     prefix_match_unit: int | None = None
+    eagle: bool = False  # The scheduler reserves lookahead slots for a drafter that has a cache of its own.
+    streaming: bool = False  # Some requests get more input after they stop.
     compilation: dict = field(default_factory=lambda: graphs("FULL_AND_PIECEWISE"))
     seed: int = 0
 
@@ -52,7 +54,11 @@ class Setup:
             "async_scheduling_depth": self.depth if self.depth > 2 else None,
             "mamba_cache_mode": "align" if has_mamba and HAS_V1_RUNNER else None,
         }
-        return vllm_config(settings, v2=True, compilation=self.compilation)
+        config = vllm_config(settings, v2=True, compilation=self.compilation)
+        if self.eagle:  # Set afterwards, since vLLM would look for the drafter's weights.
+            config.speculative_config.method = "eagle"
+            config.speculative_config.draft_model_config = config.model_config
+        return config
 
 
 @dataclass(frozen=True)
@@ -64,6 +70,8 @@ class ScheduledStep:
     context_lens: dict[str, int]
     # By id, how many of this step's own drafts will be accepted.
     num_accepted_tokens: dict[str, int]
+    # By id, the accepted drafts and the token after them. Empty for a request in mid-prefill.
+    sampled_token_ids: dict[str, list[int]] = field(default_factory=dict)
 
 
 def kv_cache_config(groups, num_blocks, num_spec_tokens=0):
@@ -138,15 +146,17 @@ def build_scheduler(config, cache):
 class SchedulerDriver:
     """Plays the clients and the model. `seen` counts what has happened, so that a test can show its coverage."""
 
-    def __init__(self, setup):
+    def __init__(self, setup, vllm_config=None):
+        """Runs that differ only in their seed may share a `vllm_config`, which is slow to make."""
         self.setup, self.seen = setup, Counter()
-        self.vllm_config = setup.vllm_config()
+        self.vllm_config = vllm_config or setup.vllm_config()
         self.kv_cache_config = kv_cache_config(setup.kv_groups, setup.num_blocks, setup.num_spec_tokens)
         self.scheduler, self._hasher = build_scheduler(self.vllm_config, self.kv_cache_config)
         self._random = random.Random(setup.seed)
         self._shared_prefixes = [self._tokens(200) for _ in range(3)]
         self._in_flight = deque()  # (step, the model's output), oldest first.
         self._context_lens = {}
+        self._recent_prompts = deque(maxlen=6)
         self._clock = 0
 
     def steps(self, count):
@@ -175,11 +185,21 @@ class SchedulerDriver:
             victim = self._random.choice(self.scheduler.running)
             self.scheduler.finish_requests(victim.request_id, RequestStatus.FINISHED_ABORTED)
             self.seen["aborts"] += 1
+        for request in list(self.scheduler.requests.values()):
+            if request.status == RequestStatus.WAITING_FOR_STREAMING_REQ and self._random.random() < 0.3:
+                self._continue_or_end(request)
+
+    def _continue_or_end(self, session):
+        from vllm.v1.request import RequestStatus
+
+        if session.num_tokens < 300 and self._random.random() < 0.7:
+            more = self._tokens(self._random.randrange(1, 30))
+            self.scheduler.add_request(self._request(session.request_id, more, resumable=True))
+            self.seen["streamed_inputs"] += 1
+        else:
+            self.scheduler.finish_requests(session.request_id, RequestStatus.FINISHED_ABORTED)
 
     def _new_request(self):
-        from vllm.sampling_params import SamplingParams
-        from vllm.v1.request import Request
-
         draw = self._random
         if draw.random() < 0.1:
             self._shared_prefixes[draw.randrange(3)] = self._tokens(200)
@@ -187,9 +207,20 @@ class SchedulerDriver:
         shared = draw.choice([0, 16 * draw.randrange(12), draw.randrange(200)])
         own = draw.choice([1, 1 + self.setup.num_spec_tokens, draw.randrange(1, 40), draw.randrange(1, 120)])
         prompt = (draw.choice(self._shared_prefixes)[:shared] + self._tokens(own))[: self.setup.max_model_len - 1]
+        # A hit ends inside a block only where an earlier prompt ended, as in a chat's next turn.
+        if self.setup.prefix_match_unit and self._recent_prompts and draw.random() < 0.5:
+            prompt = [*draw.choice(self._recent_prompts)[:300], *self._tokens(own)]
+        self._recent_prompts.append(tuple(prompt))
         self.seen["requests"] += 1
+        return self._request(f"r{self.seen['requests']}", prompt, self.setup.streaming and draw.random() < 0.5)
+
+    def _request(self, req_id, prompt, resumable):
+        from vllm.sampling_params import SamplingParams
+        from vllm.v1.request import Request
+
+        draw = self._random
         return Request(
-            f"r{self.seen['requests']}",
+            req_id,
             prompt,
             SamplingParams(
                 temperature=0, max_tokens=min(draw.randrange(1, 90), self.setup.max_model_len - len(prompt))
@@ -198,6 +229,7 @@ class SchedulerDriver:
             arrival_time=self._clock,
             priority=draw.randrange(3),
             block_hasher=self._hasher,
+            resumable=resumable,
         )
 
     def _describe(self, output):
@@ -210,11 +242,17 @@ class SchedulerDriver:
         accepted = {req_id: self._random.randint(0, len(tokens)) for req_id, tokens in drafts.items()}
         for req_id, count in output.num_scheduled_tokens.items():
             self._context_lens[req_id] += count - _rejected(output, accepted, req_id)
-        rejected = {
-            req_id: sum(_rejected(each.output, each.num_accepted_tokens, req_id) for each, _ in self._in_flight)
-            for req_id in cached.req_ids
-        }
+        rejected = {req_id: self._rejected_in_flight(req_id) for req_id in cached.req_ids}
         return ScheduledStep(output, rejected, contexts, accepted)
+
+    def _rejected_in_flight(self, req_id):
+        """Steps from before the request last arrived do not count, since its computed count was set anew."""
+        count = 0
+        for step, _ in self._in_flight:
+            if any(request.req_id == req_id for request in step.output.scheduled_new_reqs):
+                count = 0
+            count += _rejected(step.output, step.num_accepted_tokens, req_id)
+        return count
 
     def _sample(self, step):
         from vllm.v1.outputs import ModelRunnerOutput
@@ -226,6 +264,7 @@ class SchedulerDriver:
             else self._tokens(1 + step.num_accepted_tokens.get(req_id, 0))
             for req_id in req_ids
         ]
+        step.sampled_token_ids.update(zip(req_ids, map(list, sampled), strict=True))
         index = {"req_id_to_index": {req_id: row for row, req_id in enumerate(req_ids)}} if HAS_V1_RUNNER else {}
         return ModelRunnerOutput(req_ids=req_ids, sampled_token_ids=sampled, **index)
 
@@ -245,6 +284,7 @@ class SchedulerDriver:
         seen["steps"] += bool(output.num_scheduled_tokens)
         seen["preemptions"] += len(output.preempted_req_ids or ())
         seen["prefix_hits"] += sum(request.num_computed_tokens > 0 for request in output.scheduled_new_reqs)
+        seen["copies"] += len(output.kv_cache_block_copies or ())
         seen["drafts"] += sum(map(len, output.scheduled_spec_decode_tokens.values()))
         seen["late_rejections"] += sum(step.num_rejected_tokens.values())
         seen["rejections_of_two_steps"] += sum(

@@ -40,6 +40,16 @@ class _Table:
         start = bisect_left(columns, among.start)
         return next((column for column in columns[start : start + 2] if column in among and column != but), None)
 
+    def take_marks(self, needed: list[range]) -> list[Fault]:
+        """Clear the marks, and return a fault for each that falls on a needed column."""
+        faults = []
+        for (block, unharmed), (length, problem) in self.marks.items():
+            for columns in needed:
+                if (column := self.find(block, range(columns.start, min(columns.stop, length)), unharmed)) is not None:
+                    faults.append(Fault(self.req_id, self.group, column, block, problem))
+        self.marks.clear()
+        return faults
+
 
 class _Run(NamedTuple):
     """A scheduled request's positions in this step."""
@@ -92,22 +102,28 @@ class Ownership:
             floor = self.write_floors[req_id] = max(self.write_floors[req_id], context)
             runs[req_id] = _Run(context, context + request["num_scheduled_tokens"], floor)
 
+        groups = self._config.kv_groups
+        running = [table for req_id in runs for table in self._tables[req_id] if groups[table.group].guarded]
+        faults: list[Fault] = []
+        for table in running:
+            # While a request waited, all from its first needed column on was its own, even what it now skips.
+            first = min(columns.start for columns in self._needed(table, runs[table.req_id]))
+            faults += table.take_marks([range(first, len(table.blocks))])
+
         destinations = {destination for _, destination in step.get("block_copies") or ()}
         for block in destinations:
             for holder in self._holders.get(block, ()):
                 if length := old_lengths.get(holder, len(holder.blocks)):
                     holder.marks[block, -1] = length, _written_by(None)
-        groups = self._config.kv_groups
-        running = [table for req_id in runs for table in self._tables[req_id] if groups[table.group].guarded]
         for table in running:
             self._mark_writes(table, runs, replaced)
 
-        faults: list[Fault] = []
         for table in running:
-            faults += self._lost_blocks(table, runs[table.req_id])
+            run = runs[table.req_id]
+            faults += table.take_marks(self._needed(table, run))
+            faults += self._null_blocks(table, run)
             if table.req_id in replaced and self._config.prefix_match_unit:
-                faults += self._missing_copy(table, runs[table.req_id], replaced[table.req_id], destinations)
-            table.marks.clear()
+                faults += self._missing_copy(table, run, replaced[table.req_id], destinations)
         return faults
 
     def _forget(self, req_id: str) -> None:
@@ -154,29 +170,27 @@ class Ownership:
                 if holder.columns[block] != [unharmed]:
                     holder.marks[block, unharmed] = len(holder.blocks), _written_by(table.req_id)
 
-    def _lost_blocks(self, table: _Table, run: _Run) -> Iterator[Fault]:
-        config, group = self._config, self._config.kv_groups[table.group]
-        span = tokens_per_block(config, table.group)
-        if group.recurrent:
-            written = self._written(table, run)
-            previous = min((run.context - 1) // span, written.start)
-            needed = [written, range(previous, previous + 1)] if run.context else [written]
-            filled = needed
-        else:
-            oldest = oldest_position(group, run.context)
-            needed = [range(oldest // span, len(table.blocks))]
-            # A replay starts its window afresh, so the blocks before it may be gone.
-            is_replay = config.prefix_replay_tokens and group.sliding_window and run.context < run.first_write
-            filled = [range((run.context if is_replay else oldest) // span, (run.end - 1) // span + 1)]
+    def _needed(self, table: _Table, run: _Run) -> list[range]:
+        group, span = self._config.kv_groups[table.group], tokens_per_block(self._config, table.group)
+        if not group.recurrent:
+            return [range(oldest_position(group, run.context) // span, len(table.blocks))]
+        written = self._written(table, run)
+        previous = min((run.context - 1) // span, written.start)
+        return [range(previous, previous + 1), written] if run.context else [written]
 
-        for (block, unharmed), (length, problem) in table.marks.items():
-            for columns in needed:
-                if (column := table.find(block, range(columns.start, min(columns.stop, length)), unharmed)) is not None:
-                    yield Fault(table.req_id, table.group, column, block, problem)
-        if config.null_block is not None:
-            for columns in filled:
-                if (column := table.find(config.null_block, columns)) is not None:
-                    yield Fault(table.req_id, table.group, column, config.null_block, "is the null block")
+    def _null_blocks(self, table: _Table, run: _Run) -> Iterator[Fault]:
+        """Columns past the step's last token may still be null."""
+        config, group = self._config, self._config.kv_groups[table.group]
+        if config.null_block is None:
+            return
+        span, needed = tokens_per_block(config, table.group), self._needed(table, run)
+        if not group.recurrent:
+            # A replay starts its window afresh, so the blocks before it may be gone.
+            first = run.context // span if config.prefix_replay_tokens and group.sliding_window else needed[0].start
+            needed = [range(first, (run.end - 1) // span + 1)]
+        for columns in needed:
+            if (column := table.find(config.null_block, columns)) is not None:
+                yield Fault(table.req_id, table.group, column, config.null_block, "is the null block")
 
     def _missing_copy(self, table: _Table, run: _Run, before: list[_Table], destinations: set[int]) -> Iterator[Fault]:
         """A prefix hit that ends inside a block must be copied to a block of the request's own."""
