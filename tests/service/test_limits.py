@@ -46,8 +46,8 @@ def capped():
         local_sidecar("--max-workers", str(MAX_WORKERS), MALLOC_ARENA_MAX="2") as sidecar,
         connect(sidecar.target, config(), fallback=False, timeout_s=60) as neighbour,
     ):
-        # Untouched block tables count here, though they take no memory.
-        resource.prlimit(sidecar.process.pid, resource.RLIMIT_DATA, (status(sidecar, "VmData") + 2048 * MIB,) * 2)
+        # Untouched block tables and their links count here, though they take no memory.
+        resource.prlimit(sidecar.process.pid, resource.RLIMIT_DATA, (status(sidecar, "VmData") + 4096 * MIB,) * 2)
         resource.prlimit(sidecar.process.pid, resource.RLIMIT_CPU, (90, 90))
         yield sidecar
         assert batch(neighbour, new("a", 1, 0, 1, [1]))["slot_mapping"] == [[4]]
@@ -94,16 +94,16 @@ def test_a_setting(capped, settings, limit, field):
     assert found == [(200, None), (400, field), (400, field)]
 
 
-def prompts(count, length=1, id_length=0):
-    return [new(f"{index:0{id_length}}", length, 0, length, [1 + index]) for index in range(count)]
+def prompts(count, id_length=0):
+    return [new(f"{index:0{id_length}}", 1, 0, 1, [1 + index]) for index in range(count)]
 
 
 @pytest.mark.parametrize(
     ("requests", "limit", "far", "field"),
     [
         (prompts, limits.MAX_NUM_SEQS, 100_000, "requests"),
-        (lambda tokens: prompts(1, tokens), 2**16, 2**31 - 1, "num_scheduled_tokens"),
-        (lambda length: prompts(1, 1, length), limits.MAX_ID_LENGTH, 10**7, "id"),
+        (lambda tokens: [new("a", 1, 0, tokens, [1])], 2**16, 2**31 - 1, "num_scheduled_tokens"),
+        (lambda length: prompts(1, length), limits.MAX_ID_LENGTH, 10**7, "id"),
         (lambda blocks: [new("a", 1, 0, 1, [1] * blocks)], 1, 10**6, "block_ids"),
     ],
     ids=["rows", "tokens", "id", "table"],
