@@ -1,5 +1,7 @@
 """Stand-ins with the attributes that the plugin reads. tests/benchmarks/peer observes vLLM's real runners."""
 
+import sys
+from importlib.util import find_spec
 from types import SimpleNamespace
 
 import numpy as np
@@ -22,7 +24,24 @@ class ChunkedLocalAttentionSpec(SimpleNamespace):
     pass
 
 
+class MambaSpec(SimpleNamespace):
+    pass
+
+
+def manager_of(spec, role=None):
+    """As in vLLM, a spec without a manager of its own has that of its base."""
+    kinds = [kind.__name__.removesuffix("Spec") for kind in type(spec).__mro__]
+    return type(f"{role or next(kind for kind in kinds if kind != 'MLAAttention')}Manager", (), {})
+
+
+if not find_spec("vllm"):
+    registry = SimpleNamespace(get_manager_class=manager_of)
+    sys.modules["vllm.v1.kv_cache_spec_registry"] = SimpleNamespace(KVCacheSpecRegistry=registry)
+
+
 def spec_of(group):
+    if group.recurrent:
+        return MambaSpec(block_size=group.block_size, num_speculative_blocks=group.num_speculative_blocks)
     if group.attention_chunk_size:
         return ChunkedLocalAttentionSpec(block_size=group.block_size, attention_chunk_size=group.attention_chunk_size)
     if group.sliding_window:
@@ -46,6 +65,9 @@ def vllm_config(config, **parallel):
         instance_id="1",
         use_v2_model_runner=False,
         lora_config=None,
+        kv_transfer_config=None,
+        max_concurrent_batches=2,
+        cache_config=SimpleNamespace(enable_prefix_caching=True, mamba_cache_mode="align", prefix_match_unit=None),
         diffusion_config=None,
         speculative_config=speculation if drafts else None,
         parallel_config=SimpleNamespace(
@@ -85,6 +107,12 @@ class V1Runner(Runner):
 
     def _determine_batch_execution_and_padding(self, mode, num_tokens):
         return SimpleNamespace(name=mode), SimpleNamespace(num_tokens=num_tokens)
+
+    def _prepare_inputs(self):
+        pass
+
+    def _build_attention_metadata(self, **arguments):
+        pass
 
 
 class GaudiRunner(Runner):
@@ -162,3 +190,8 @@ def settled(sidecar, num_steps):
         return seen == num_steps and samples
 
     return eventually(scrape)
+
+
+def counted(samples, name):
+    """A counter's values that are not 0, by its one label."""
+    return {key[1]: value for key, value in samples.items() if key[0] == f"slotwise_{name}_total" and value}

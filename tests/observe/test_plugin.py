@@ -57,7 +57,8 @@ def test_a_model_that_is_swapped_in_is_observed_with_its_own_config(vllm, monkey
         0,
     )
     assert samples["slotwise_padding_tokens_total", "graph"] == 1 + 5 + 1
-    assert small.model_runner._determine_batch_execution_and_padding.unwatched == method
+    watched = small.model_runner._determine_batch_execution_and_padding
+    assert (watched.__wrapped__, len(watched.slotwise_watchers)) == (method, 1)
 
 
 def test_engines_that_ray_starts_get_the_variable(vllm, caplog):

@@ -20,6 +20,9 @@ V1_GRAPHS = "vllm.v1.cudagraph_dispatcher:CudagraphDispatcher"
 V2_GRAPHS = "vllm.v1.worker.gpu.cudagraph_utils:CudaGraphManager"
 RUNNER_OUTPUT = "vllm.v1.outputs:ModelRunnerOutput"
 WORKERS = "vllm.v1.worker.worker_base:"
+V1_TABLE = "vllm.v1.worker.block_table:BlockTable"
+V2_TABLES = "vllm.v1.worker.gpu.block_table:BlockTables"
+REGISTRY = "vllm.v1.kv_cache_spec_registry:KVCacheSpecRegistry"
 HPU = "vllm_gaudi.v1.worker.hpu_model_runner:"
 
 # By the name of a variable or attribute. `variable.member` is for a member that only some of its classes have.
@@ -42,7 +45,7 @@ OWNERS = {
     "request": OUTPUT + "NewRequestData",
     "kv_cache_config": CACHE + "KVCacheConfig",
     "group": CACHE + "KVCacheGroup",
-    "group.kv_cache_spec": CACHE + "KVCacheGroupSpec",
+    **dict.fromkeys(("group.kv_cache_spec", "group.role"), CACHE + "KVCacheGroupSpec"),
     "manager_config": CACHE + "ManagerConfig",
     "params.num_speculative_blocks": MANAGERS + "MambaManager.Params",
     "params.sliding_window": MANAGERS + "SlidingWindowManager.Params",
@@ -63,17 +66,36 @@ OWNERS = {
     "runner.reorder_batch_threshold": V1,
     "runner._determine_batch_execution_and_padding": V1,
     "runner._pad_for_sequence_parallelism": V1,
+    **dict.fromkeys(("v1_runner", "runner._prepare_inputs", "runner._build_attention_metadata"), V1),
+    **dict.fromkeys(("v2_runner", "runner.prepare_attn"), V2),
+    "input_batch": "vllm.v1.worker.gpu_input_batch:InputBatch",
+    "v1_table": V1_TABLE,
+    **dict.fromkeys(("slot_mapping", "block_table", "query_start_loc"), "vllm.v1.utils:CpuGpuBuffer"),
+    "v2_batch": "vllm.v1.worker.gpu.input_batch:InputBatch",
+    "block_tables": V2_TABLES,
     "graphs": (V1_GRAPHS, V2_GRAPHS),
     "descriptor": "vllm.forward_context:BatchDescriptor",
     "shape": "vllm.v1.worker.gpu.cudagraph_utils:BatchExecutionDescriptor",
     **dict.fromkeys(("hpu_runner", "runner.bucketing_manager"), HPU + "HPUModelRunner"),
     **dict.fromkeys(("buckets", "bucketing_manager"), "vllm_gaudi.extension.bucketing.common:HPUBucketingManager"),
     "contents": HPU + "BatchContents",
-    "metadata.is_prompt": "vllm_gaudi.attention.backends.hpu_attn:HPUAttentionMetadata",
+    "hpu_module": HPU.removesuffix(":"),
+    "hpu_batch": "vllm_gaudi.v1.worker.hpu_input_batch:InputBatch",
+    "prefill": HPU + "PrefillInputData",
+    "decode": HPU + "DecodeInputData",
+    "defragmenter": "vllm_gaudi.extension.defragmentation:OnlineDefragmenter",
+    "metadata": "vllm_gaudi.attention.backends.hpu_attn:HPUAttentionMetadata",
 }
 
 # Reads of Python's objects and of our own.
-NOT_THE_ENGINES = {"cudagraph_mode.name", "mode.name", "super().start", "execute_model.is_observed"}
+NOT_THE_ENGINES = {
+    "cudagraph_mode.name",
+    "mode.name",
+    "super().start",
+    "super().stop",
+    "manager.__name__",
+    "execute_model.is_observed",
+}
 
 _SPECS = "FullAttentionSpec", "SlidingWindowSpec", "ChunkedLocalAttentionSpec", "MambaSpec", "RSWASpec"
 _MANAGERS = "FullAttention", "SinkFullAttention", "SlidingWindow", "ChunkedLocalAttention", "Mamba"
@@ -120,6 +142,9 @@ SINCE = {
     CONFIG + "VllmConfig.aux_output_config": 31,
     CONFIG + "AuxOutputConfig": 31,
     CACHE + "KVCacheSpec.dcp_sharded": 31,
+    CACHE + "KVCacheSpec.prefix_replay_tokens": 31,
+    CACHE + "KVCacheSpec.uses_slot_mapping": 30,
+    CACHE + "KVCacheGroupSpec.role": 30,
     CONFIG + "CompilationConfig.prefill_cudagraph_capture_token_sizes": 34,
     CONFIG + "CompilationConfig.decode_cudagraph_capture_request_sizes": 34,
     CONFIG + "CompilationConfig.max_decode_cudagraph_capture_tokens": 34,
@@ -135,7 +160,12 @@ UNTIL = {
     CONFIG + "ModelConfig.enable_return_routed_experts": 30,
     V1 + "._pad_for_sequence_parallelism": 31,
     "vllm:envs.VLLM_USE_RAY_V2_EXECUTOR_BACKEND": 32,
+    V2_TABLES + ".kernel_block_sizes": 31,
     V1: 33,
+    V1_TABLE: 33,
+    OWNERS["input_batch"]: 33,
+    REGISTRY: 34,
+    CACHE + "KVCacheSpec.prefix_replay_tokens": 34,
     V1_GRAPHS: 33,
     CONFIG + "VllmConfig.use_v2_model_runner": 33,
     OUTPUT + "CachedRequestData.resumed_req_ids": 33,

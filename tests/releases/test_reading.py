@@ -33,7 +33,7 @@ def kv_group(source, kind, params):
         manager = type(f"{kind}Manager", (), {})
         manager_config = trimmed(source, OWNERS["manager_config"], params=SimpleNamespace(**params))
         members = {"block_size": 4, "dcp_sharded": True, "manager_cls": manager, "manager_config": manager_config}
-        return trimmed(source, OWNERS["group"], **members)
+        return trimmed(source, OWNERS["group"], prefix_replay_tokens=0, uses_slot_mapping=True, **members)
     spec = trimmed(source, f"{CACHE}{kind}Spec", block_size=4, dcp_sharded=True, **params)
     base = type("FullAttentionSpec", (SimpleNamespace,), {}) if kind == "RSWA" else SimpleNamespace
     return SimpleNamespace(kv_cache_spec=type(f"{kind}Spec", (base,), {})(**vars(spec)))

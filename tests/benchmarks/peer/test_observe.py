@@ -35,6 +35,7 @@ def test_the_graphs_and_padding_counted_are_those_that_the_runner_chose(v2, monk
     )
     with local_sidecar() as sidecar:
         monkeypatch.setenv("SLOTWISE_OBSERVE", sidecar.target)
+        monkeypatch.setenv("SLOTWISE_OBSERVE_SAMPLE_EVERY", "0")  # The kernels that fill the arrays do not run here.
         register()
         register()  # vLLM may load a plugin twice.
         for output in outputs:

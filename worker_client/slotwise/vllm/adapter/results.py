@@ -13,6 +13,14 @@ def has_async_drafts(worker: Any) -> bool:
     return bool(vllm_config.speculative_config and getattr(vllm_config.scheduler_config, "async_scheduling", False))
 
 
+def max_drafts_in_flight(worker: Any) -> int:
+    """The most drafts of one request that the scheduler counts before it knows their fate."""
+    if not has_async_drafts(worker):
+        return 0
+    speculation = worker.vllm_config.speculative_config
+    return int(speculation.num_speculative_tokens * (worker.vllm_config.max_concurrent_batches - 1))
+
+
 def is_output_rank(worker: Any) -> bool:
     """Whether this is the first rank of the last pipeline stage, the only one whose results the executor fetches."""
     parallel = worker.vllm_config.parallel_config

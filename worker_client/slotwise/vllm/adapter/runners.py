@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
+from slotwise.vllm.adapter.arrays import GaudiArrays, V1Arrays, V2Arrays
 from slotwise.vllm.adapter.config import Settings, cache_settings, graph_settings, kv_groups
+from slotwise.vllm.adapter.readers import Reader
 from slotwise.vllm.adapter.shapes import FlatShapes, GaudiShapes, Shapes
 
 
@@ -18,6 +20,7 @@ class Runner(NamedTuple):
     settings: Settings
     kv_groups: list[Settings | None]  # In vLLM's order, with None for those that are not modelled.
     shapes: Callable[[], Shapes] | None  # None where the runner has no shape of its own to read.
+    arrays: Callable[[Callable[[Any], None]], Reader] | None  # None where its arrays cannot be compared.
     gaps: list[str]  # What Slotwise does not model.
 
 
@@ -33,12 +36,15 @@ def read_runner(worker: Any) -> Runner:
     parallel, name = vllm_config.parallel_config, f"{kind.__module__}.{kind.__qualname__}"
     is_v2, gaps = hasattr(runner, "cudagraph_manager"), [*_gaps(vllm_config)]
     shapes: Callable[[], Shapes] | None = None
+    arrays: Callable[[Callable[[Any], None]], Reader] | None = None
     if hasattr(runner, "bucketing_manager"):
         settings, shapes = _gaudi_settings(runner), partial(GaudiShapes, runner)
+        arrays = partial(GaudiArrays, runner)
         gaps += _gaudi_gaps(runner)
     elif is_v2 or hasattr(runner, "cudagraph_dispatcher"):
         settings = graph_settings(vllm_config) | _flat_settings(runner, vllm_config, is_v2)
         shapes = partial(FlatShapes, runner, is_v2, parallel.data_parallel_size > 1)
+        arrays = partial(V2Arrays if is_v2 else V1Arrays, runner)
     elif "StandaloneCPUModelRunner" in {base.__name__ for base in kind.__mro__}:  # It has no graphs, so never pads.
         settings = graph_settings(vllm_config) | {"graph_mode": "NONE"}
     elif name.startswith("slotwise."):  # It runs what the planner says.
@@ -53,8 +59,8 @@ def read_runner(worker: Any) -> Runner:
     settings["engine_id"] = f"{vllm_config.instance_id}-{parallel.data_parallel_index}"
     groups = kv_groups(runner.kv_cache_config)
     if parallel.prefill_context_parallel_size > 1 and settings["profile"] != "gaudi":
-        groups, shapes = [None] * len(groups), None  # This rank runs only a part of each step.
-    return Runner(name, settings, groups, shapes, gaps)
+        groups, shapes, arrays = [None] * len(groups), None, None  # This rank runs only a part of each step.
+    return Runner(name, settings, groups, shapes, arrays, gaps)
 
 
 def _flat_settings(runner: Any, vllm_config: Any, is_v2: bool) -> Settings:

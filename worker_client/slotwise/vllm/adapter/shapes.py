@@ -1,27 +1,22 @@
 """Reading the shapes that a runner really ran, from the arguments and results of the methods that they pass through."""
 
-from collections.abc import Callable
 from typing import Any
 
+from slotwise.vllm.adapter.readers import Reader
 
-class Shapes:
+
+class Shapes(Reader):
     """This one reads nothing, so the sidecar's model stands in."""
 
     def __init__(self) -> None:
-        # Each method's owner and name, and a reader that gets the method's result and then its arguments.
-        self.watched: list[tuple[Any, str, Callable[..., None]]] = []
-        self.scheduler_output: Any = None  # Set while a step runs, so that dummy passes between steps are passed over.
+        super().__init__()
         self.executed: list[Any] = []  # The step's passes, as in the `executed.py` of their layout.
+        self.prefill_ids: list[list[str]] = []  # In launch order, where prefills have passes of their own.
 
-    def start(self, scheduler_output: Any) -> None:
-        self.scheduler_output = scheduler_output
-
-    def finish(self) -> list[Any]:
-        executed, self.executed, self.scheduler_output = self.executed, [], None
-        return executed
-
-    def _watch(self, owner: Any, name: str, read: Callable[..., None]) -> None:
-        self.watched.append((owner, name, read))
+    def finish(self) -> tuple[list[Any], list[list[str]]]:
+        found = self.executed, self.prefill_ids
+        self.executed, self.prefill_ids, self.scheduler_output = [], [], None
+        return found
 
 
 class FlatShapes(Shapes):
@@ -82,6 +77,7 @@ class GaudiShapes(Shapes):
             num_tokens = sum(map(scheduled.__getitem__, ids))  # The runner has padded its own lists in place.
             num_blocks = sum(-(-int(length) // self._block_size) for length in contents.context_lens)
             self._prefills.append(["prefill", len(ids), num_tokens, num_blocks, self._prompt_need])
+            self.prefill_ids.append([*ids])
 
     def _read_decode(
         self, _: Any, num_reqs: int, scheduled: list[int], contexts: Any, __: Any, scheduler_output: Any = None

@@ -5,9 +5,12 @@ from typing import Any, NamedTuple
 
 from slotwise.planner.config import Config
 from slotwise.planner.errors import ConfigError
-from slotwise.vllm.adapter.config import Settings
+from slotwise.vllm.adapter.config import Settings, groups_with_slots
+from slotwise.vllm.adapter.results import max_drafts_in_flight
 from slotwise.vllm.adapter.runners import UnknownEngineError, is_first_rank, read_runner
 from slotwise.vllm.observe.probes import Probe
+from slotwise.vllm.observe.sampler import Sampling
+from slotwise.wire.observed import is_comparable
 
 __all__ = ["Engine", "UnknownEngineError", "is_first_rank", "recognise"]
 
@@ -20,15 +23,21 @@ class Engine(NamedTuple):
     kept_groups: list[int] | None  # vLLM's KV groups that the config has, or None for all.
     probe: Callable[[], Probe] | None
     gaps: list[str]  # What Slotwise does not model.
+    sampling: Sampling | None  # None where the runner's arrays cannot be compared.
+    unguarded: list[int]  # These and the next are vLLM's KV groups.
+    uncompared: list[int]
 
 
 def recognise(worker: Any) -> Engine:
-    name, settings, all_groups, shapes, gaps = read_runner(worker)
+    name, settings, all_groups, shapes, arrays, gaps = read_runner(worker)
     groups = {index: group for index, group in enumerate(all_groups) if group}
     is_gaudi = settings["profile"] == "gaudi"
     if is_gaudi:
         full = (index for index, group in groups.items() if not group.keys() & _NOT_FULL_ATTENTION)
-        groups = {index: {"block_size": groups[index]["block_size"]} for index in [*full][:1]}
+        groups = {
+            index: {"block_size": groups[index]["block_size"], "guarded": groups[index].get("guarded", True)}
+            for index in [*full][:1]
+        }
         if not groups:
             raise UnknownEngineError("on Gaudi it needs a KV group of full attention")
     try:
@@ -42,7 +51,16 @@ def recognise(worker: Any) -> Engine:
     if not is_whole:
         gaps.append("some of this model's KV groups: their blocks are not counted")
     probe = None if shapes is None else lambda: Probe(shapes())
-    return Engine(name, config, None if groups and is_whole else [*groups], probe, gaps)
+    guarded = {index for index, group in groups.items() if group.get("guarded", True)}
+    with_slots = groups_with_slots(worker.model_runner)
+    compared = {index: kept for kept, index in enumerate(groups) if index in with_slots and is_comparable(config, kept)}
+    unguarded, uncompared = (sorted({*range(len(all_groups))} - {*each}) for each in (guarded, compared))
+    slack = max_drafts_in_flight(worker)
+    # Gaudi's runner takes the scheduler's counts as they come, so under async drafts its positions are not ours.
+    sampling = Sampling(arrays, compared, slack) if arrays and not (is_gaudi and slack) else None
+    return Engine(
+        name, config, None if groups and is_whole else [*groups], probe, gaps, sampling, unguarded, uncompared
+    )
 
 
 def _config(settings: Settings, groups: dict[int, Settings]) -> Config:

@@ -8,18 +8,22 @@ from typing import Any
 from slotwise.client.call import Endpoint, endpoint_at
 from slotwise.planner.errors import ConfigError
 from slotwise.vllm.adapter.hooks import rank_and_model
-from slotwise.vllm.adapter.outputs import by_request
+from slotwise.vllm.adapter.outputs import block_copies, by_request
 from slotwise.vllm.adapter.releases import explain
 from slotwise.vllm.adapter.results import has_async_drafts, is_output_rank
 from slotwise.vllm.adapter.runners import UnknownEngineError, is_first_rank
 from slotwise.vllm.observe.drafts import AsyncDrafts
-from slotwise.vllm.observe.engines import recognise
+from slotwise.vllm.observe.engines import Engine, recognise
 from slotwise.vllm.observe.log import logger
 from slotwise.vllm.observe.notice import Notice, unobserved
 from slotwise.vllm.observe.probes import Probe
 from slotwise.vllm.observe.reporter import Report, Reporter
 from slotwise.vllm.observe.requests import Requests
+from slotwise.vllm.observe.restarts import with_own_copies
+from slotwise.vllm.observe.sampler import NOT_COMPARING, Sampler, read_interval
 from slotwise.wire.observed import Note
+
+_ARRIVALS = Note._fields.index("arrivals") - 1  # Among the fields that `Requests` gives.
 
 
 class Observer:
@@ -80,16 +84,19 @@ class _Session:
         self._requests = Requests(engine.kept_groups)
         self._number = self._epoch = 0
         # A step is held until the next, since an engine may pick its shapes after `execute_model`.
-        self._running: tuple[int, bytes, tuple[Any, ...]] | None = None
+        self._running: tuple[int, bytes, tuple[Any, ...], Any, dict[int, Any]] | None = None
         self._pid = os.getpid()
         self._probe = Probe() if engine.probe is None else engine.probe()
+        self._sampler = _sampler_for(engine)
         # The reporter comes last, so that a failure here leaves no thread behind.
-        self._drafts = AsyncDrafts(worker, lambda each: self._reporter.add(each)) if has_async_drafts(worker) else None
+        self._drafts = AsyncDrafts(worker, self._report) if has_async_drafts(worker) else None
         self._reporter: Reporter = Reporter(endpoint, engine.config)
-        self._send = self._drafts.finish_step if self._drafts else self._reporter.add
+        self._send = self._drafts.finish_step if self._drafts else self._report
         logger.info("Slotwise is observing %s, and reports to %s", engine.name, endpoint.target)
         for gap in engine.gaps:
             logger.warning("Slotwise does not model %s", gap)
+        if engine.unguarded:
+            logger.warning("Slotwise does not check the blocks of KV groups %s across steps", engine.unguarded)
 
     def before_step(self, output: Any) -> None:
         self._finish_step()
@@ -106,9 +113,12 @@ class _Session:
             if drafts:
                 drafts.finish_step(None)
             return
-        self._running = self._epoch, int32s, (number, *fields)
+        copies = [(int(source), int(destination)) for source, destination in block_copies(output)]
+        self._running = self._epoch, int32s, (number, *fields), copies, self._requests.brought_back
         if by_request(output)[0]:
             self._probe.start(output)
+            if self._sampler:
+                self._sampler.start(number, output, int32s, bool(fields[_ARRIVALS]))
         else:  # The last step before an engine idles.
             self._finish_step()
 
@@ -121,5 +131,23 @@ class _Session:
 
     def _finish_step(self) -> None:
         if self._running:
-            (epoch, int32s, fields), self._running = self._running, None
-            self._send(Report(epoch, int32s, Note._make((*fields, self._probe.finish()))))
+            (epoch, int32s, fields, copies, brought_back), self._running = self._running, None
+            executed, prefills = self._probe.finish()
+            is_sampled, samples, arrays = self._sampler.finish() if self._sampler else (False, [], b"")
+            note = Note._make((*fields, executed, copies, prefills, is_sampled, samples))
+            self._send(Report(epoch, int32s + arrays, note, brought_back))
+
+    def _report(self, report: Report) -> None:
+        """By now the step's counts are the true ones."""
+        self._reporter.add(with_own_copies(report, self._config) if report.brought_back else report)
+
+
+def _sampler_for(engine: Engine) -> Sampler | None:
+    if engine.sampling is None:
+        logger.warning("%s: it cannot tell what they should hold in this runner or setup", NOT_COMPARING)
+        return None
+    if not (interval := read_interval()):
+        return None
+    if engine.uncompared:
+        logger.warning("Slotwise does not compare the slots and tables of KV groups %s", engine.uncompared)
+    return Sampler(engine.config, engine.sampling, interval)

@@ -1,11 +1,55 @@
-"""Wrapping a runner's methods to see the shapes that it runs, in such a way that no fault of ours reaches it."""
+"""Wrapping a runner's methods to see what it runs, in such a way that no fault of ours reaches it."""
 
 from collections.abc import Callable
 from typing import Any
 
+from slotwise.vllm.adapter.readers import Reader
 from slotwise.vllm.adapter.releases import explain
 from slotwise.vllm.adapter.shapes import Shapes
 from slotwise.vllm.observe.log import logger
+
+
+class Watch:
+    """Calls a reader after each method that it watches, until its first error. The log then says `consequence`."""
+
+    def __init__(self, reader: Reader, consequence: str) -> None:
+        self._reader, self._consequence = reader, consequence
+        self.is_broken = False
+        for owner, name, read in reader.watched:
+            if getattr(owner, name, None) is None:
+                self.is_broken = True
+                logger.warning("%s. %s", consequence, explain(AttributeError(f"it has no {name}")))
+                return
+            # This replaces the last reader of its kind, if the runner has been swapped out and in again.
+            _watchers_of(owner, name)[type(reader)] = self, reader, read
+
+    def give_up(self, what: str, error: Exception) -> None:
+        self.is_broken = True
+        logger.exception("%s from now on, since it cannot read %s. %s", self._consequence, what, explain(error))
+
+
+_Watchers = dict[type, tuple[Watch, Reader, Callable[..., None]]]
+
+
+def _watchers_of(owner: Any, name: str) -> _Watchers:
+    method = getattr(owner, name)
+    watchers: _Watchers = getattr(method, "slotwise_watchers", {})
+    if watchers:
+        return watchers
+
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        result = method(*args, **kwargs)
+        for watch, reader, read in watchers.values():
+            if reader.scheduler_output is not None and not watch.is_broken:
+                try:
+                    read(result, *args, **kwargs)
+                except Exception as error:
+                    watch.give_up(name, error)
+        return result
+
+    vars(watched).update(__wrapped__=method, slotwise_watchers=watchers)
+    setattr(owner, name, watched)
+    return watchers
 
 
 class Probe:
@@ -13,37 +57,10 @@ class Probe:
 
     def __init__(self, shapes: Shapes | None = None) -> None:
         self._shapes = shapes or Shapes()
-        self._is_broken = False
+        self._watch = Watch(self._shapes, "Slotwise models this engine's shapes")
         self.start = self._shapes.start
-        for owner, name, read in self._shapes.watched:
-            self._watch(owner, name, read)
 
-    def finish(self) -> list[Any]:
-        """The step's passes, as in the `executed.py` of their layout."""
-        executed = self._shapes.finish()
-        return [] if self._is_broken else executed
-
-    def _watch(self, owner: Any, name: str, read: Callable[..., None]) -> None:
-        if (method := getattr(owner, name, None)) is None:
-            self._is_broken = True
-            missing = AttributeError(f"it has no {name}")
-            logger.warning("Slotwise models this engine's shapes. %s", explain(missing))
-            return
-        method = getattr(method, "unwatched", method)  # A runner that is swapped back in has been watched before.
-
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            result = method(*args, **kwargs)
-            if self._shapes.scheduler_output is not None and not self._is_broken:
-                try:
-                    read(result, *args, **kwargs)
-                except Exception as error:
-                    self._is_broken = True
-                    logger.exception(
-                        "Slotwise models this engine's shapes from now on, since it cannot read %s. %s",
-                        name,
-                        explain(error),
-                    )
-            return result
-
-        vars(watched)["unwatched"] = method
-        setattr(owner, name, watched)
+    def finish(self) -> tuple[list[Any], list[list[str]]]:
+        """The step's passes, as in the `executed.py` of their layout, and the requests of each prefill pass."""
+        found = self._shapes.finish()
+        return ([], []) if self._watch.is_broken else found

@@ -9,7 +9,7 @@ import threading
 from collections import deque
 from contextlib import closing
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from slotwise.client.call import Call, Endpoint
 from slotwise.planner.config import Config
@@ -28,12 +28,19 @@ _TIMEOUT_S = 5.0
 _RETRY_S = 1.0
 _LAST_BATCH_S = 1.0
 _MAX_WAITING_BYTES = 2**23  # So that a batch's notes stay within the sidecar's limit.
+_NUM_REQUIRED = len(Note._fields) - len(Note._field_defaults)
 
 
 class Report(NamedTuple):
     epoch: int
     int32s: bytes
     note: Note
+    brought_back: dict[int, Any]  # As in `Requests`.
+
+
+def _shortest(note: Note) -> tuple[Any, ...]:
+    """Most steps need none of the fields that may be left out."""
+    return note if any(note[_NUM_REQUIRED:]) else note[:_NUM_REQUIRED]
 
 
 class Reporter:
@@ -127,7 +134,7 @@ class Reporter:
         request = pb.ObserveRequest()  # Filled in place: a part that is passed in would be copied.
         request.steps.restart, request.steps.num_dropped = epoch != self._last_epoch, num_dropped
         request.steps.int32s = b"".join([report.int32s for report in batch])
-        request.steps.notes_json = json.dumps([report.note for report in batch], separators=(",", ":"))
+        request.steps.notes_json = json.dumps([_shortest(report.note) for report in batch], separators=(",", ":"))
         self._last_epoch = epoch
         call.outbox.put(request)
         response = call.receive()

@@ -18,6 +18,7 @@ class Requests:
         self._known: dict[str, tuple[int, list[list[int]]]] = {}  # The prompt's length, and the tables.
         self._unsent: set[str] = set()
         self._listed: list[str] = []
+        self.brought_back: dict[int, Any] = {}  # By place in the last step, the tables that the sidecar had lost.
 
     def forget_what_was_sent(self) -> None:
         self._unsent, self._listed = set(self._known), []
@@ -33,6 +34,7 @@ class Requests:
         if (kept := self._kept_groups) is not None:
             # A config needs a group, so with none kept it has one that stays empty.
             tables = [None if groups is None else [groups[index] for index in kept] or [[]] for groups in tables]
+        self.brought_back = {}
         if self._unsent and not self._unsent.isdisjoint(listed):
             tables = self._with_whole_tables(listed, tables, arrivals)
         for index, prompt in arrivals.items():
@@ -64,6 +66,8 @@ class Requests:
                 tables[index] = [
                     [*table, *added] for table, added in zip(old, tables[index] or repeat(()), strict=False)
                 ]
+            if req_id in self._unsent:
+                self.brought_back[index] = [[*table] for table in tables[index]]
         self._unsent.difference_update(listed)
         return tables
 
