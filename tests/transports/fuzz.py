@@ -110,6 +110,11 @@ def fuzz(seed, outcomes_by_layout):
     outcomes = outcomes_by_layout[type(mirror.layout).__name__]
     with closing(Served(config)) as served:
         for fields in Simulator(config, workloads.random_trace(rng, 6)).steps():
+            # A copy onto a block that this step brings anyway changes nothing, until it is garbled.
+            arrivals = [
+                each for each in fields["requests"] if each.get("block_ids") and not each["num_computed_tokens"]
+            ]
+            fields["block_copies"] = [[block, block] for each in arrivals for block in each["block_ids"][0][:1]]
             delta, snapshot = mirror.resolve(Step.from_dict(fields)), take_snapshot(mirror.state)
             data = bytearray(bytes(delta))
             for _ in range(10):
