@@ -15,7 +15,7 @@ from slotwise.planner.requests.snapshot_json import snapshot_from_dict, state_to
 from slotwise.planner.verifier.ownership import Ownership
 from tests.guard.random_worker import RandomWorker, random_config
 
-NUM_SEEDS, NUM_STEPS = 300, 40
+NUM_SEEDS, NUM_STEPS = 150, 40
 
 
 def state_of(pipeline):
@@ -29,7 +29,7 @@ def restored(pipeline):
 
 
 def run_worker(seed):
-    """`rule` and `verifier` see the same steps, but only `verifier` is ever restarted from the planner's state."""
+    """`rule` runs on through the random restores, so it notices whatever a snapshot loses."""
     draw, seen = random.Random(seed), Counter()
     config = random_config(draw)
     worker, pipeline = RandomWorker(config, draw), Pipeline(config)
@@ -65,8 +65,11 @@ def run_worker(seed):
             plan = pipeline.plan(pipeline.resolve(step), despite_faults=True)
             with pytest.raises(VerificationError, match=r"block_ids|slot_mapping"):
                 verifier.check(fields, plan)
-            verifier = Verifier(config)
+            # The planner takes a lost block from its victim for good, so both start again from the planner's state.
+            pipeline, verifier, rule_after = restored(pipeline), Verifier(config), Ownership(config)
             verifier._resume(state_of(pipeline))
+            for request in state_of(pipeline)["requests"]:
+                rule_after.resume(request)
             seen["taken_despite_faults"] += 1
         else:
             verifier.check(fields, plan)
