@@ -179,6 +179,7 @@ def test_an_observed_engines_fault_is_found_again_in_a_file_that_begins_after_th
     steps = [[new("a", 5, 0, 5, [3, 4])], [new("b", 2, 0, 2, [3, *range(10, 40)])]]
     steps += [[known("b", context, 1, output=context - 1)] for context in range(2, 100)]
     steps += [[known("a", context, 1, output=context - 4)] for context in (5, 6)]
+    steps += [[]]  # An observer holds a step until the next, unless it is empty.
     with local_sidecar("--record", str(tmp_path), "--record-bytes", "100000") as sidecar:
         observer = Observer(sidecar.target, worker(config()))
         observe(observer, [{"requests": each} for each in steps])

@@ -19,5 +19,5 @@ def test_no_request_gets_a_server_error(tmp_path, monkeypatch):
         result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
         samples, log = sidecar.scrape(), sidecar.log.read_text()
     assert (result.returncode, "Traceback" in log) == (0, False), result.stdout + log
-    assert re.search(r"Tested: 7\b", result.stdout), result.stdout
+    assert re.search(r"Tested: 8\b", result.stdout), result.stdout
     assert (samples["slotwise_refusals_total",] > 10, samples["slotwise_planning_seconds_count",] > 1) == (True, True)
