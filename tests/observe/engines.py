@@ -67,7 +67,7 @@ def vllm_config(config, **parallel):
         lora_config=None,
         kv_transfer_config=None,
         max_concurrent_batches=2,
-        cache_config=SimpleNamespace(enable_prefix_caching=True, mamba_cache_mode="align", prefix_match_unit=None),
+        cache_config=SimpleNamespace(enable_prefix_caching=True, prefix_match_unit=None),
         diffusion_config=None,
         speculative_config=speculation if drafts else None,
         parallel_config=SimpleNamespace(

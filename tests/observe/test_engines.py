@@ -236,7 +236,7 @@ def test_after_a_step_that_the_sidecar_refuses_counting_goes_on(own_sidecar, cap
         return own_sidecar.scrape()[key] - before[key]
 
     observe(
-        observer, [{"requests": [new("a", 3, 0, 3, [1]), new("b", 3, 0, 3, [1])]}, {"requests": [], "finished": ["b"]}]
+        observer, [{"requests": [new("a", 3, 0, 3, [1]), new("b", 5, 0, 5, [2])]}, {"requests": [], "finished": ["b"]}]
     )
     eventually(lambda: observer._session._reporter.broken_epoch == 0 and not observer._session._reporter.is_away)
     observe(observer, [{"requests": [known("a", 3, 1)]}, {"requests": []}])

@@ -111,7 +111,7 @@ def test_the_runners_arrays_are_compared_by_request_and_position(start, changes,
     run.step(*ARRIVAL)
     run.prepare(**SOUND | changes)
     assert run.end() == ({fault: 1} if fault else {})
-    assert run.since("observed_samples") == {"faulty" if fault else "matched": 1}
+    assert run.since("observed_samples") == {"faulty" if fault else "differed": 1}  # The plan has the other row order.
 
 
 @pytest.mark.parametrize(("table", "faults"), [([7, 2, 3], {}), ([1, 7, 3], {"wrong_table": 1})])

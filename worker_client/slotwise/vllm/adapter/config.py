@@ -29,9 +29,9 @@ def cache_settings(vllm_config: Any, kv_cache_config: Any) -> Settings:
 
 
 def _prefix_match_unit(vllm_config: Any, groups: list[Settings]) -> int | None:
-    """None unless a prefix hit can end inside a block. Also with a KV connector, which fills blocks without a copy."""
+    """None where no prefix hit can end inside a block, and with a KV connector, which fills blocks without a copy."""
     cache_config, parallel = vllm_config.cache_config, vllm_config.parallel_config
-    has_states = cache_config.mamba_cache_mode == "align" and any(each.get("recurrent") for each in groups)
+    has_states = any(each.get("recurrent") for each in groups)
     if not (has_states and cache_config.enable_prefix_caching) or vllm_config.kv_transfer_config:
         return None
     # Without the option, vLLM matches by the largest unit that divides the blocks of all groups.
