@@ -33,7 +33,6 @@ READER_FIRST = [
 
 def step(runner, output):
     """The runner's own calls, from the start of a step up to its first launch."""
-    vars(output).update(total_num_scheduled_tokens=sum(output.num_scheduled_tokens.values()))
     runner.run_defragmenter(output)
     runner._update_states(output)
     runner._ensure_decodes_first(output)

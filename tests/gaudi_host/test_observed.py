@@ -21,10 +21,8 @@ def found():
 
 @pytest.mark.parametrize("case", ["sound", "defragmented"])
 def test_prefills_chunks_hits_and_decodes_raise_no_alarm(found, case):
-    samples = found[case]["observed_samples"]
-    assert (found[case]["cache_faults"], found[case]["observed_steps"]) == ({}, {"counted": 4})
-    assert samples.keys() <= {"matched", "differed"}
-    assert (sum(samples.values()) >= 7, found["moved_blocks"] > 0) == (True, True)
+    assert found[case] == {"observed_steps": {"counted": 4}, "observed_samples": {"matched": 9}, "cache_faults": {}}
+    assert found["moved_blocks"] > 0
 
 
 def test_a_reader_that_is_launched_before_its_writer_is_caught_without_any_sample(found):
@@ -32,5 +30,9 @@ def test_a_reader_that_is_launched_before_its_writer_is_caught_without_any_sampl
     assert found["reader_first"] == expected
 
 
-def test_a_wrong_slot_is_caught_and_the_steps_go_on(found):
-    assert (found["planted"]["cache_faults"], found["planted"]["observed_steps"]) == ({"wrong_slot": 1}, {"counted": 3})
+def test_a_wrong_block_is_caught_in_the_slots_and_the_list_and_its_step_is_counted(found):
+    assert found["planted"] == {
+        "observed_steps": {"counted": 3},
+        "observed_samples": {"matched": 6, "faulty": 1},
+        "cache_faults": {"wrong_slot": 1, "wrong_table": 1},
+    }

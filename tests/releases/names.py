@@ -84,7 +84,10 @@ OWNERS = {
     "prefill": HPU + "PrefillInputData",
     "decode": HPU + "DecodeInputData",
     "defragmenter": "vllm_gaudi.extension.defragmentation:OnlineDefragmenter",
-    "metadata": "vllm_gaudi.attention.backends.hpu_attn:HPUAttentionMetadata",
+    **{
+        f"metadata.{name}": "vllm_gaudi.attention.backends.hpu_attn:HPUAttentionMetadata"
+        for name in ("is_prompt", "slot_mapping", "block_list", "block_groups", "context_lens_tensor")
+    },
 }
 
 # Reads of Python's objects and of our own.

@@ -19,8 +19,8 @@ def early_readers(delta: Delta, state: RequestState, prefills: Sequence[Sequence
     # A prefix hit shares a block in the same column, and whoever fills that block has it among the columns it writes.
     firsts, ends = contexts // span, -(-(contexts + delta.num_scheduled_tokens) // span)
     faults = []
-    for reader in np.flatnonzero((turns < len(prefills)) & (firsts > 0)):
-        for writer in np.flatnonzero((turns > turns[reader]) & (firsts < firsts[reader])):
+    for reader in np.flatnonzero((turns < len(prefills)) & (firsts > 0)).tolist():
+        for writer in np.flatnonzero((turns > turns[reader]) & (firsts < firsts[reader])).tolist():
             columns = slice(firsts[writer], min(ends[writer], firsts[reader]))
             written = tables[rows[writer], columns]
             if len(shared := written[written == tables[rows[reader], columns]]):
