@@ -101,6 +101,11 @@ FAULTY = {
         [A_HOLDS_345, step(new("b", 2, 1, [4]), block_copies=[[9, 4]]), step(run("a", 9))],
         MARKED._replace(writer=None),
     ),
+    "a preempted request that resumes in its old block": (
+        config_of(prefix_match_unit=2),
+        [A_HOLDS_345, step(new("a", 6, 3, [3, 4, 6]))],
+        CacheFault("missing_copy", "a", None, 0, 4, 4, 1, 1),
+    ),
     "a hit in mid-block without its copy": (
         config_of(prefix_match_unit=2),
         [A_HOLDS_345, step(new("b", 6, 1, [3, 9]))],
@@ -183,7 +188,7 @@ def test_every_layout_is_guarded(profile):
 
 
 def test_the_error_names_the_victim_the_writer_the_block_and_the_step():
-    with pytest.raises(StepError, match="request 'a'.*block 4 .*by request 'b' in step 1") as refusal:
+    with pytest.raises(StepError, match=r"request 'a'.*block 4 .*by request 'b' in step 1") as refusal:
         play(config_of(), [A_HOLDS_345, B_TAKES_4, step(run("a", 9))])
     assert (refusal.value.req_id, refusal.value.field) == ("a", "block_ids")
     assert pickle.loads(pickle.dumps(refusal.value)).faults == (MARKED,)
@@ -257,5 +262,5 @@ def test_a_hand_written_client_cannot_give_two_rows_one_id(earlier):
     pipeline = play(config_of(), earlier)._local
     arrivals = [new("other", 0, 1, [4])] + ([] if earlier else [new("first", 0, 1, [3])])
     data = bytearray(bytes(pipeline.resolve(step(*arrivals))).replace(b"other", b"first"))
-    with pytest.raises(StepError, match="request 'first'.*(twice|already)"):
+    with pytest.raises(StepError, match=r"request 'first'.*(twice|already)"):
         pipeline.require_planned(data, pipeline.run(data))

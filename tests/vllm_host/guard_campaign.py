@@ -2,7 +2,7 @@
 
     python -m tests.vllm_host.guard_campaign --steps 150000 --seeds 100
 
-Run it in the environment of each release. It exits with 1 after a false alarm, or a miss that is not a known limit.
+Run it in the environment of each release. It exits with 1 after a false alarm or a miss.
 """
 
 import argparse
@@ -43,8 +43,6 @@ FAULTS = {
     "a state block shared": (planted_faults.share_a_state_block, CACHES["Mamba"]),
     "a saving copy dropped": (planted_faults.drop_a_saving_copy, COPY_ON_WRITE),
 }
-# Its victim gets a prefix hit on wrong contents, and nothing in the steps tells that from a right one.
-KNOWN_LIMITS = {"a saving copy dropped"}
 
 _STEPS_TO_PLANT = 600  # A fault may have to wait for a partial hit.
 _STEPS_TO_REACH = 100
@@ -173,8 +171,7 @@ def main():
         caught, planted = outcomes["caught"] + outcomes["caught early"], options.seeds - outcomes["not planted"]
         reached = caught + outcomes["missed"]
         print(f"{name}: {caught} caught / {reached} reached / {planted} planted; {dict(outcomes)}", flush=True)
-        num_failures += outcomes["false alarm"] + outcomes["wrong read with no fault"]
-        num_failures += outcomes["missed"] * (name not in KNOWN_LIMITS)
+        num_failures += outcomes["false alarm"] + outcomes["wrong read with no fault"] + outcomes["missed"]
     return int(bool(num_failures or total["false_alarms"] or total["wrong_reads"]))
 
 

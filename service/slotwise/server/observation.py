@@ -77,7 +77,7 @@ class Observation(Worker):
         if self.num_steps:
             self._sinks.metrics.add_resync(0)
             if self._recording:
-                self._recording.restart(None)
+                self._recording.restart(self.pipeline.state)
             if self._verifying:
                 self._verifying.restart(self.pipeline.state)
 

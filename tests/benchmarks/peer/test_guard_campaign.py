@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from tests.vllm_host.guard_campaign import DEPTHS, FAULTS, KNOWN_LIMITS, legal_setups, run_fault, run_legal
+from tests.vllm_host.guard_campaign import DEPTHS, FAULTS, legal_setups, run_fault, run_legal
 
 pytestmark = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM: see tests/engine/install.sh")
 
@@ -23,7 +23,12 @@ def test_legal_steps_raise_no_alarm_and_pass_the_verifier():
     assert cases <= seen.keys()
 
 
-@pytest.mark.parametrize("name", [name for name in FAULTS if name not in KNOWN_LIMITS])
+MISSED = {
+    "a saving copy dropped": pytest.mark.xfail(reason="the guard takes a prefix hit's contents on trust", strict=True)
+}
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=MISSED.get(name, ())) for name in FAULTS])
 def test_a_planted_fault_is_caught_before_its_victim_reads_it(name):
     outcomes = run_fault(name, num_seeds=6)
     assert outcomes["caught"] + outcomes["caught early"] > 0

@@ -95,7 +95,7 @@ def first_needed(owners: Ownership, group: int, context: int, written: int) -> i
     """Attention reads from this column on. A recurrent group reads its last state here, and skips to `written`."""
     span = owners.spans[group]
     if owners.num_states[group]:
-        return min((context - 1) // span, written) if context else written  # type: ignore[no-any-return]
+        return min((context - 1) // span, written) if context else written
     return first_visible_column(context, owners.sliding_windows[group], owners.chunk_sizes[group], span)
 
 

@@ -112,8 +112,9 @@ def _check_copy(
     if column != written or column >= length:
         return
     block = block_at(step, state, scratch, group, index, column)
-    was_held = step.admission[index] == RESUMED and column < state.num_blocks[group, row]
-    is_filled = was_held and state.block_ids[group, row, column] == block
+    # Streaming input goes on in its own block. A preempted request does not: that block is the prefix cache's by now.
+    is_streamed = step.admission[index] == RESUMED and step.num_prompt_tokens[index] != state.num_prompt_tokens[row]
+    is_filled = is_streamed and column < state.num_blocks[group, row] and state.block_ids[group, row, column] == block
     for copy in range(len(copies)):
         is_filled |= copies[copy, 1] == block
     if not is_filled:

@@ -68,6 +68,7 @@ class Ownership:
         self._holders: dict[int, dict[_Table, None]] = {}  # Ordered sets, over all guarded groups.
         # A request's tokens below this position are in the cache already, so running them again writes nothing new.
         self.write_floors: dict[str, int] = {}
+        self._prompts: dict[str, int] = {}
 
     def block_ids(self, req_id: str) -> list[list[int]]:
         return [table.blocks for table in self._tables[req_id]]
@@ -76,7 +77,7 @@ class Ownership:
         """Take in one request of a state in its JSON form."""
         req_id = request["id"]
         self._replace(req_id, request["block_ids"])
-        self.write_floors[req_id] = request["write_floor"]
+        self.write_floors[req_id], self._prompts[req_id] = request["write_floor"], request["num_prompt_tokens"]
         for mark in request["marks"]:
             table, column = self._tables[req_id][mark["kv_group"]], mark["column"]
             table.marks[table.blocks[column], -1] = column + 1, _written_by(mark["writer"])
@@ -86,19 +87,22 @@ class Ownership:
         for req_id in step.get("finished") or ():
             self._forget(req_id)
         runs: dict[str, _Run] = {}
-        replaced: dict[str, list[_Table]] = {}  # For each arrival, the tables that it had before, if any.
+        replaced: dict[str, list[_Table]] = {}  # For each arrival, its old tables if it is streaming input.
         old_lengths: dict[_Table, int] = {}
         for request in step.get("requests") or ():
             req_id = request["id"]
             context = request["num_computed_tokens"] - (request.get("num_rejected_tokens") or 0)
+            old_prompt = self._prompts.get(req_id, 0)
+            prompt = request.get("num_prompt_tokens") or old_prompt
             if request.get("block_ids") is not None:
-                replaced[req_id] = self._tables.get(req_id, [])
+                replaced[req_id] = self._tables.get(req_id, []) if prompt != old_prompt else []
                 self._replace(req_id, request["block_ids"])
                 old_lengths |= dict.fromkeys(self._tables[req_id], 0)
                 self.write_floors[req_id] = context + self._config.prefix_replay_tokens
             for table, blocks in zip(self._tables[req_id], request.get("new_block_ids") or (), strict=False):
                 old_lengths[table] = len(table.blocks)
                 self._append(table, blocks)
+            self._prompts[req_id] = prompt
             floor = self.write_floors[req_id] = max(self.write_floors[req_id], context)
             runs[req_id] = _Run(context, context + request["num_scheduled_tokens"], floor)
 
@@ -128,6 +132,7 @@ class Ownership:
 
     def _forget(self, req_id: str) -> None:
         self.write_floors.pop(req_id, None)
+        self._prompts.pop(req_id, None)
         for table in self._tables.pop(req_id, ()):
             for block in table.columns:
                 self._holders.get(block, {}).pop(table, None)
