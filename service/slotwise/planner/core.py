@@ -18,7 +18,7 @@ from slotwise.planner.requests.state import RequestState
 from slotwise.planner.shape import Shape
 from slotwise.planner.stages.faults import CACHE_FAULTS, SOUND, refusal
 from slotwise.planner.stages.guard import read_faults
-from slotwise.planner.stages.pipeline import DESPITE_FAULTS, PLAN, TRIAL, complete_step, follow_plan
+from slotwise.planner.stages.pipeline import DESPITE_FAULTS, PLAN, TRIAL, complete_step, follow_plan, link_shared_stages
 from slotwise.planner.stages.workspace import workspace_for
 from slotwise.planner.step import Step
 
@@ -43,6 +43,7 @@ class Pipeline:
             self.state, layout.step_format, layout.plan_format, layout.batch_format, layout.max_plan_bytes
         )
         self._work, self._rules = Pinned(work), Pinned(layout.rules())
+        link_shared_stages(self._work)
         function = compiled_address(type(layout).entry)
         self.entry = Pinned(Entry(function, self._work.address, self._rules.address, work.out.data.ctypes.data))
         # Memoryviews are quicker to index than arrays.

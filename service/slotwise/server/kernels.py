@@ -11,6 +11,7 @@ from slotwise.planner.config import Config
 from slotwise.planner.core import Pipeline
 from slotwise.planner.layouts import LAYOUTS
 from slotwise.planner.loading import load_batch
+from slotwise.planner.stages.pipeline import SHARED_ENTRIES
 from slotwise.server.side_process import exit_with_parent
 from slotwise.wire.mailbox import answer_message
 from slotwise.wire.shared_memory import load_link_kernels
@@ -38,7 +39,7 @@ def load_kernels() -> None:
     """A worker's too, so that `slotwise compile` fills the cache for both."""
     helper = _Helper()
     with event.install_listener("numba:compile", helper):
-        for layout in LAYOUTS[:-1]:
+        for layout in LAYOUTS:
             compiled_address(layout.entry)
     helper.join()
     _load_the_rest()  # This compiles whatever the helper could not leave in the cache.
@@ -46,7 +47,8 @@ def load_kernels() -> None:
 
 
 def _load_the_rest() -> None:
-    compiled_address(LAYOUTS[-1].entry)
+    for entry in SHARED_ENTRIES:
+        compiled_address(entry)
     load_link_kernels()
     compiled(answer_message, releases_gil=True)
     compiled(load_batch)

@@ -10,11 +10,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from slotwise.planner.arrays import Int32Grid, Int32s, Int64s
+from slotwise.planner.arrays import Int32s, Int64s
 from slotwise.planner.codec import GARBLED, SHORT, walk
+from slotwise.planner.compiler import compiled_address
 from slotwise.planner.counts import TOKENS
 from slotwise.planner.format import kernel_view
-from slotwise.planner.kernel import address_of, array_at, kernel, store, view
+from slotwise.planner.kernel import Pinned, address_of, array_at, call_at, kernel, store, view
 from slotwise.planner.plan import Batch, Plan
 from slotwise.planner.requests.delta import CopiesView, Delta, DeltaView
 from slotwise.planner.requests.state import NUM_STEPS, fill_in_omitted_counts
@@ -30,6 +31,7 @@ from slotwise.planner.stages.workspace import Output, Workspace
 REFUSED = -1
 # A trial stops before the update. An engine that has run a step already needs it planned despite any cache fault.
 PLAN, TRIAL, DESPITE_FAULTS = range(3)
+_WORK, _ARRANGE, _TAKE = range(3)  # In `Workspace.shared`.
 _PlanView, _PlanHeader = kernel_view(Plan), kernel_view(Plan, with_arrays=False)
 
 AnyBatch = TypeVar("AnyBatch", bound=Batch)
@@ -52,19 +54,12 @@ def plan_step(
     The layout's `cut` calls `add_batch` for each batch, and counts the blocks and the padding. Its `fill` writes all of
     a batch's arrays but the four that every layout has.
     """
-    out, state, scratch = work.out, work.state, work.scratch
-    end, step, copies = _read_step(work, address, length)
-    if end != length:
-        return _refuse(out, (faults.SHORT_STEP if end == SHORT else faults.GARBLED_STEP, -1, 0, length, 0))
-    finding = check(step, copies, work.settings, state, scratch)
-    if finding[0] != SOUND:
-        return _refuse(out, finding)
-    if mode != DESPITE_FAULTS and find_cache_faults(step, copies, state, scratch, work.guard):
-        return _refuse(out, (faults.CACHE_FAULTS, -1, 0, 0, 0))
-
+    out, scratch = work.out, work.scratch
+    outcome = call_at(work.shared[_ARRANGE], (work.shared[_WORK], address, length, mode))
+    if outcome <= 0:
+        return outcome
+    step, num_swaps, uniform_decode = _step_in(work), outcome // 2 - 1, outcome % 2 == 1
     order = scratch.order[: step.num_reqs]
-    uniform_decode = classify(step, work.settings, scratch.phases)
-    num_swaps = order_rows(step, work.settings, state, scratch, order)
 
     out.num_batches[0] = 0
     out.starts[0] = _write_plan_header(step, work, num_swaps)
@@ -75,7 +70,8 @@ def plan_step(
         return _refuse(out, finding)
     _write_plan_header(step, work, num_swaps)
 
-    update_state(step, copies, order, state)
+    if not call_at(work.shared[_TAKE], (work.shared[_WORK], address_of(order))):
+        return 0
     words = out.batch_codec.words
     for number in range(out.num_batches[0]):
         walk(out.batch_codec, address_of(out.data), out.starts[number], len(out.data), False)
@@ -92,15 +88,57 @@ def plan_step(
     return plan_length
 
 
+def link_shared_stages(work: Pinned[Workspace]) -> None:
+    """Layouts call the shared stages by address. Inlined, they would be compiled again for each."""
+    work.record.shared[:] = work.address, *map(compiled_address, SHARED_ENTRIES)
+
+
+def _arrange_step(work_address: int, address: int, length: int, mode: int) -> int:
+    """An entry point: the stages before the cut. Returns REFUSED, or 2 * (1 + swaps) plus 1 for a uniform decode."""
+    work = view(Workspace, work_address)
+    out, state, scratch, end = work.out, work.state, work.scratch, _read_step(work, address, length)
+    if end != length:
+        return _refuse(out, (faults.SHORT_STEP if end == SHORT else faults.GARBLED_STEP, -1, 0, length, 0))
+    step, copies = _step_in(work), _copies_in(work).pairs
+    finding = check(step, copies, work.settings, state, scratch)
+    if finding[0] != SOUND:
+        return _refuse(out, finding)
+    if mode != DESPITE_FAULTS and find_cache_faults(step, copies, state, scratch, work.guard):
+        return _refuse(out, (faults.CACHE_FAULTS, -1, 0, 0, 0))
+    uniform_decode = classify(step, work.settings, scratch.phases)
+    return 2 * (1 + order_rows(step, work.settings, state, scratch, scratch.order[: step.num_reqs])) + uniform_decode
+
+
+def _take_step(work_address: int, order_address: int) -> int:
+    """An entry point: update the state with the step that was read last."""
+    work = view(Workspace, work_address)
+    step = _step_in(work)
+    update_state(step, _copies_in(work).pairs, array_at(order_address, step.num_reqs, np.int32), work.state)
+    return 1
+
+
+SHARED_ENTRIES: tuple[Callable[..., int], ...] = _arrange_step, _take_step
+
+
 @kernel
-def _read_step(work: Workspace, address: int, length: int) -> tuple[int, Delta, Int32Grid]:
-    """Where the bytes end, the delta and its block copies. The views are of use only if that end is `length`."""
+def _step_in(work: Workspace) -> Delta:
+    return view(DeltaView, address_of(work.step_codec.words))
+
+
+@kernel
+def _copies_in(work: Workspace) -> Any:
+    return view(CopiesView, address_of(work.copies_codec.words))
+
+
+@kernel
+def _read_step(work: Workspace, address: int, length: int) -> int:
+    """Returns where the bytes end. The step and its copies can be viewed only if that is `length`."""
     end, words = walk(work.step_codec, address, 0, length, False), address_of(work.copies_codec.words)
     store((0, 0, 0, 0), words)
     if 0 <= end < length:
         end = walk(work.copies_codec, address, end, length, False)
         end = GARBLED if end < 0 else end
-    return end, view(DeltaView, address_of(work.step_codec.words)), view(CopiesView, words).pairs
+    return end
 
 
 @kernel
@@ -159,7 +197,7 @@ def complete_step(work_address: int, data: bytearray) -> None:
     """An entry point, for a worker's own delta."""
     work = view(Workspace, work_address)
     if walk(work.step_codec, address_of(data), 0, len(data), False) >= 0:
-        fill_in_omitted_counts(view(DeltaView, address_of(work.step_codec.words)), work.state)
+        fill_in_omitted_counts(_step_in(work), work.state)
 
 
 def follow_plan(work_address: int, step_data: bytearray, data: bytearray) -> bool:
@@ -167,10 +205,9 @@ def follow_plan(work_address: int, step_data: bytearray, data: bytearray) -> boo
     work = view(Workspace, work_address)
     out, address = work.out, address_of(data)
     end = walk(out.plan_codec, address, 0, len(data), False)
-    step_end, step, copies = _read_step(work, address_of(step_data), len(step_data))
-    if end < 0 or step_end < 0:
+    if end < 0 or _read_step(work, address_of(step_data), len(step_data)) < 0:
         return False
-    plan = view(_PlanView, address_of(out.plan_codec.words))
+    step, plan = _step_in(work), view(_PlanView, address_of(out.plan_codec.words))
     is_sound = plan.number == work.state.counters[NUM_STEPS] and plan.num_reqs == step.num_reqs
     for index in plan.step_indices:
         is_sound &= 0 <= index < step.num_reqs
@@ -184,5 +221,6 @@ def follow_plan(work_address: int, step_data: bytearray, data: bytearray) -> boo
     if end != len(data):
         return False
     out.num_batches[0] = plan.num_batches
-    update_state(step, copies, plan.step_indices, work.state)
+    if not call_at(work.shared[_TAKE], (work_address, address_of(plan.step_indices))):
+        raise RuntimeError("a kernel has raised an exception")
     return True

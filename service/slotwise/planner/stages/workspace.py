@@ -90,6 +90,7 @@ class Workspace(NamedTuple):
     step_codec: Codec
     copies_codec: Codec
     out: Output
+    shared: Int64s  # [3] The addresses of this record, and of the two entry points that all layouts call.
 
 
 def workspace_for(state: RequestState, step: Format, plan: Format, batch: Format, max_plan_bytes: int) -> Workspace:
@@ -116,7 +117,9 @@ def workspace_for(state: RequestState, step: Format, plan: Format, batch: Format
         np.zeros(1, np.int64),
     )
     codecs = Translation(step).codec, Translation(COPIES_FORMAT).codec
-    return Workspace(_settings_of(config), state.arrays, _scratch_for(config), guard, *codecs, out)
+    return Workspace(
+        _settings_of(config), state.arrays, _scratch_for(config), guard, *codecs, out, np.zeros(3, np.int64)
+    )
 
 
 def _settings_of(config: Settings) -> StepSettings:
