@@ -1,7 +1,9 @@
 """Compiled code is loaded from the cache until something that it uses changes, in whichever file."""
 
 import importlib
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -93,3 +95,19 @@ def test_a_change_to_a_constant_that_is_read_through_its_module_takes_effect(sta
 def test_any_other_change_leaves_the_cache_in_use(start, tmp_path, name, old, new):
     edit(tmp_path, name, old, new)
     assert start().stats.cache_hits.total() == 1
+
+
+@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
+@pytest.mark.parametrize("kept", [0, 0.5])
+def test_a_cache_file_that_was_cut_short_is_not_used(start, tmp_path, caplog, suffix, kept):
+    (path,) = Path(start().stats.cache_path).glob(f"cached_entry*.{suffix}")
+    path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
+    assert (start()(10), "the kernel cache cannot be used" in caplog.text) == (RESULT, True)
+
+
+def test_a_full_disk_costs_only_the_cache(start, tmp_path):
+    edit(tmp_path, "cached_inner", "+ 100", "+ 101")
+    code = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (1024, 1024)); import cached_entry\n"
+    code += "from slotwise.planner.compiler import compiled; print(compiled(cached_entry.entry)(10))"
+    result = subprocess.run([sys.executable, "-Bc", code], cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert (result.stdout, "File too large" in result.stderr) == (f"{RESULT + 1}\n", True), result.stderr

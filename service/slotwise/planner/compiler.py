@@ -1,6 +1,7 @@
 """Compiling an entry point with the kernels that it calls, or loading it from Numba's cache."""
 
 import hashlib
+import logging
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from pathlib import Path
@@ -8,6 +9,8 @@ from types import FunctionType, ModuleType
 from typing import Any, cast
 
 from slotwise.planner.kernel import Function
+
+logger = logging.getLogger(__name__)
 
 _OPTIONS = {"error_model": "numpy", "forceinline": True, "_nrt": False}
 
@@ -37,7 +40,13 @@ def _compile(entry: Any, decorator: str, **options: Any) -> Any:
     try:
         return decorate(cache=True)(entry)
     except RuntimeError:  # There is no folder to write to, as under a read-only root, so each start compiles.
-        return decorate()(entry)
+        pass
+    except numba.core.errors.NumbaError:
+        raise
+    except Exception as error:  # A full disk raises OSError, and a damaged file whatever unpickling it does.
+        problem = "the kernel cache cannot be used, so %s is compiled without it; empty it or set NUMBA_CACHE_DIR: %r"
+        logger.warning(problem, entry.__name__, error)
+    return decorate()(entry)
 
 
 def _uses(function: Any, seen: set[Any]) -> Iterator[object]:
