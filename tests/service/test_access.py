@@ -51,6 +51,15 @@ def test_a_token_a_socket_mode_and_json_logs():
     assert ("draining after SIGTERM" in text, "attached" in text, token in text) == (True, True, False)
 
 
+@pytest.mark.parametrize(
+    ("host", "status"),
+    [("LocalHost", 200), ("[::1]:80", 200), ("rebound.example:9471", 403), ("localhost.example", 403)],
+)
+def test_without_a_token_a_foreign_host_header_is_refused(http, host, status):
+    statuses = [http.get(path, headers={"Host": host}).status_code for path in ("/debug/workers", "/metrics")]
+    assert statuses == [status, 200]
+
+
 def test_beyond_loopback_only_health_and_metrics_are_open_without_a_token():
     """In this process, since no test listens beyond loopback."""
     options = dict.fromkeys(Options.__annotations__) | {"max_workers": 1, "http_token": ""}

@@ -1,4 +1,4 @@
-"""Who may use which HTTP route, once the listener reaches beyond this host or has a token."""
+"""Who may use which HTTP route."""
 
 import base64
 import secrets
@@ -8,15 +8,20 @@ from http import HTTPStatus
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 
+from slotwise.server.address import is_loopback, split_host_port
+
 OPEN_PATHS = ("/healthz", "/readyz", "/metrics")
 Next = Callable[[Request], Awaitable[Response]]
 
 
-def guard(token: str) -> Callable[[Request, Next], Awaitable[Response]]:
+def guard(token: str, is_local: bool) -> Callable[[Request, Next], Awaitable[Response]]:
     """By path and before routing, so that a new route is closed unless it is listed here."""
 
     async def check(request: Request, call_next: Next) -> Response:
         if request.scope["path"] in OPEN_PATHS:
+            return await call_next(request)
+        # A web page can point its own name at 127.0.0.1, and so reach a local listener from the user's browser.
+        if not token and is_local and _names_loopback(request.headers.get("host", "")):
             return await call_next(request)
         if not token:
             return _refusal(HTTPStatus.FORBIDDEN, "closed beyond loopback: start the sidecar with SLOTWISE_HTTP_TOKEN")
@@ -26,6 +31,11 @@ def guard(token: str) -> Callable[[Request, Next], Awaitable[Response]]:
         return await call_next(request)
 
     return check
+
+
+def _names_loopback(host: str) -> bool:
+    name, _ = split_host_port(host) or (host, 0)
+    return is_loopback(name.lower())
 
 
 def _presented(authorization: str) -> bytes:

@@ -35,8 +35,7 @@ def make_app(service: Service, is_local: bool) -> FastAPI:
     registry.register(service.metrics)
     for process in service.side_processes:
         registry.register(process)
-    if service.options.http_token or not is_local:
-        app.middleware("http")(guard(service.options.http_token))
+    app.middleware("http")(guard(service.options.http_token, is_local))
     bodies = asyncio.Semaphore(_BODIES_AT_ONCE)
 
     @app.exception_handler(SlotwiseError)
