@@ -129,6 +129,7 @@ def test_a_full_disk_drops_steps_from_the_recording_only_and_leaves_whole_files(
         assert (planner.attached, samples[DROPPED] > 10) == (True, True)
         limit_files_to(resource.RLIM_INFINITY)
         eventually(lambda: batch(planner, known("a", 1, 1)) and sidecar.scrape()[WRITTEN] > samples[WRITTEN])
+    assert {path.stat().st_mode & 0o777 for path in (tmp_path / "new").iterdir()} == {0o600}
     first, *_, last = ([plan.batches[0] for plan, _ in replayed(path)] for path in sorted((tmp_path / "new").iterdir()))
     assert (first[0].slot_mapping.tolist(), last[0].slot_mapping.tolist()) == ([[4, -1]], [[5]])
 
@@ -188,3 +189,16 @@ def test_a_folder_that_cannot_be_written_is_refused_at_the_start(tmp_path):
     (tmp_path / "file").touch()
     result = slotwise("serve", "--grpc", "127.0.0.1:0", "--http", "127.0.0.1:0", "--record", tmp_path / "file")
     assert (result.returncode, result.stderr.startswith("slotwise: --record: cannot write to")) == (2, True)
+
+
+def test_steps_that_are_not_written_by_the_end_are_counted_in_the_log(tmp_path):
+    with local_sidecar("--record", str(tmp_path)) as sidecar:
+        for pid in children_of(sidecar):
+            if b"spawn_main" in Path(f"/proc/{pid}/cmdline").read_bytes():
+                os.kill(pid, signal.SIGSTOP)
+        with connect(sidecar.target, config(), fallback=False) as planner:
+            for _ in range(3):
+                batch(planner, new("a", 1, 0, 1, [1]))
+        sidecar.process.terminate()
+        assert sidecar.process.wait(60) == 0
+        assert "recorder is stopped with 3 steps still to do" in sidecar.log.read_text()

@@ -6,6 +6,7 @@ import os
 import re
 from contextlib import suppress
 from datetime import datetime, timezone
+from functools import partial
 from pathlib import Path
 
 # Only these are ever deleted.
@@ -33,7 +34,7 @@ class RecordFolder:
         if not self._sizes:
             self._take_stock()
         self._make_room(len(data))
-        self._open[path], self._sizes[path] = io.FileIO(path, "x"), 0
+        self._open[path], self._sizes[path] = io.FileIO(path, "x", opener=partial(os.open, mode=0o600)), 0
         self._write(path, data)
         return path
 

@@ -94,6 +94,8 @@ class SideProcess:
             time.sleep(0.01)
         self._process.kill()
         self._process.join()
+        if self.backlog:
+            logger.warning("the %s is stopped with %d steps still to do", self._name, self.backlog)
         self._outbox.put(None)
 
     @property
