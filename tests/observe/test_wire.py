@@ -34,6 +34,7 @@ def message(int32s=INT32S, count=1, restart=False, **fields):
         (pb.ObservedSteps(notes_json="[" * 999), "notes_json"),
         (message(executed=[["FULL", -4, False]]), "notes_json"),
         (message(INT32S * 4097, 4097), "notes_json"),
+        (message(number=2**64), "notes_json"),
         (message(num_kept=1), "notes_json"),
         (message(changed=[1]), "notes_json"),
         (message(changed=[0, 0], num_new_blocks=[1, 0]), "notes_json"),

@@ -37,7 +37,7 @@ class SampledGroup(NamedTuple):
 class Sample(NamedTuple):
     """One pass's own arrays. Its int32s are `query_start_loc`, the positions, and then those of each group."""
 
-    number: Annotated[StrictInt, Field(ge=0)]  # The step's, which may be an earlier one.
+    number: Annotated[StrictInt, Field(ge=0, lt=2**62)]  # The step's, which may be an earlier one.
     req_ids: Ids
     num_positions: Natural  # 0 if they are not known.
     max_drafts_in_flight: Natural  # By this much a request may start below its computed count.
@@ -60,7 +60,7 @@ class SampleValues(NamedTuple):
 class Note(NamedTuple):
     """All of a step but its int32s: the output, computed and scheduled counts, the new block ids, and the samples'."""
 
-    number: Annotated[StrictInt, Field(ge=0)]
+    number: Annotated[StrictInt, Field(ge=0, lt=2**62)]
     finished: Ids
     # The requests listed are those of the last step, less `gone`, cut to `num_kept`, and then `added`.
     gone: Naturals
