@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 from slotwise.analysis.local_sidecar import local_sidecar
+from slotwise.client import patience
 from slotwise.server.kernels import load_kernels
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -50,6 +51,14 @@ def pytest_collection_modifyitems(items):
 def kernels():
     """Compiled once here, so that every sidecar finds them in the cache."""
     load_kernels()
+
+
+@pytest.fixture(autouse=True)
+def patient_workers(monkeypatch):
+    """Workers wait for all of `timeout_s`, so that who makes a plan does not depend on the machine's load."""
+    monkeypatch.setattr(patience, "_LONGEST_WAIT_S", float("inf"))
+    monkeypatch.setattr(patience.Patience, "is_spent", lambda _: False)
+    monkeypatch.setattr("slotwise.client.sidecar._CONNECTING_S", 60)
 
 
 @pytest.fixture(scope="session")

@@ -58,6 +58,16 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: "Workers in {{ $labels.pod }} have planned steps without the sidecar."
+        - alert: SlotwiseSlow
+          expr: |
+            sum by (namespace, pod) (rate(slotwise_worker_wait_seconds_total[10m]))
+              / (sum by (namespace, pod) (slotwise_workers) > 0) > 0.05
+            or sum by (namespace, pod) (rate(slotwise_late_steps_total[10m]))
+              / (sum by (namespace, pod) (rate(slotwise_steps_total[10m])) > 1) > 0.05
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: "Workers in {{ $labels.pod }} wait long for Slotwise, or have stopped waiting."
         # No rate: a failure before the first scrape would show no increase.
         - alert: SlotwiseVerifierFailure
           expr: sum by (namespace, pod) (slotwise_verified_steps_total{result="failed"}) > 0

@@ -73,6 +73,26 @@ CASES = {
         ],
         [{FALLBACK: "0 0 40+0x30"}],
     ),
+    "SlotwiseSlow": (
+        20,
+        [
+            (
+                {"slotwise_worker_wait_seconds_total": "0+12x30", "slotwise_workers": "2+0x30"},
+                "Workers in loud-0 wait long for Slotwise, or have stopped waiting.",
+            ),
+            (
+                {
+                    "slotwise_late_steps_total": per_second(5),
+                    'slotwise_steps_total{composition="mixed"}': per_second(40),
+                },
+                "Workers in loud-1 wait long for Slotwise, or have stopped waiting.",
+            ),
+        ],
+        [
+            {"slotwise_worker_wait_seconds_total": "0+12x30", "slotwise_workers": "8+0x30"},
+            {"slotwise_late_steps_total": per_second(1), 'slotwise_steps_total{composition="mixed"}': per_second(40)},
+        ],
+    ),
     "SlotwiseVerifierFailure": (
         20,
         [({FAILED: "1+0x30"}, "A plan in loud-0 failed verification. The sidecar's log has the step.")],

@@ -1,4 +1,6 @@
-"""Workers plan through a sidecar that is killed, stopped, restarted and cut off, beside undisturbed twins.
+"""Workers plan through a sidecar that is killed, stopped, throttled and cut off, beside undisturbed twins.
+
+They are also interrupted, and fork.
 
 python -m tests.faults.run --steps 100000 --faults 200
 """
@@ -6,6 +8,7 @@ python -m tests.faults.run --steps 100000 --faults 200
 import argparse
 import json
 import logging
+import os
 import random
 import signal
 import subprocess
@@ -15,17 +18,18 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from itertools import count
 
 from slotwise.analysis.local_sidecar import local_sidecar
 from slotwise.analysis.simulator import Simulator
-from slotwise.client import Config, Step, connect
+from slotwise.client import Config, MisuseError, Step, connect
 from tests.ascend.workloads import random_trace
 from tests.commands import ROOT
+from tests.faults.interrupts import interrupt_at
 from tests.faults.relay import Relay
 
-FAULTS = "kill", "stop", "restart", "cut", "neighbour"
+FAULTS = "kill", "stop", "restart", "cut", "neighbour", "throttle", "interrupt", "fork"
 PATIENCE_S = 300
 # Few blocks, so that requests are preempted, and drafts in flight, so that a snapshot needs all its parts.
 SETTINGS = {"num_blocks": 40, "kv_groups": [{"block_size": 4}], "max_num_seqs": 8, "max_model_len": 64}
@@ -41,17 +45,19 @@ while True:
 
 
 class Worker:
-    def __init__(self, target, transport, profile, deadline_s, seed):
+    def __init__(self, target, transport, profile, seed):
         self.config, self.rng = Config(profile=profile, **SETTINGS), random.Random(seed)
-        self.planner = connect(target, self.config, transport=transport, timeout_s=deadline_s)
+        self.planner = connect(target, self.config, transport=transport)
         self.twin, self.steps = connect("embedded", self.config), self._endless_steps()
         self.num_steps = self.num_alone = self.longest_s = 0
-        self.is_served = False
+        self.is_served, self.mishap = False, None
 
     def step(self):
         step, was_attached = Step.from_dict(next(self.steps)), self.planner.attached
         started = time.perf_counter()
-        if self.rng.random() < 0.5:
+        if self.mishap:
+            plan, expected, waited_s, self.mishap = self.mishap(step), self.twin.plan(step), 0, None
+        elif self.rng.random() < 0.5:
             plan = self.planner.plan(step)
             waited_s, expected = time.perf_counter() - started, self.twin.plan(step)
         else:
@@ -65,6 +71,21 @@ class Worker:
         self.num_steps, self.num_alone = self.num_steps + 1, self.num_alone + (not self.is_served)
         self.longest_s = max(self.longest_s, waited_s)
 
+    def plan_interrupted(self, step):
+        with suppress(KeyboardInterrupt), interrupt_at(self.rng.randrange(130)):
+            return self.planner.plan(step)
+        return self.planner.plan(step)
+
+    def plan_forked(self, step):
+        pending = self.planner.submit(step)
+        if not (child := os.fork()):
+            try:
+                pending.result()
+            finally:
+                os._exit(sys.exc_info()[0] is not MisuseError)
+        assert os.waitpid(child, 0)[1] == 0
+        return pending.result()
+
     def _endless_steps(self):
         for _ in count():
             steps = [*Simulator(self.config, random_trace(self.rng, 100)).steps()]
@@ -75,8 +96,8 @@ class Worker:
 class Saboteur:
     """Runs beside the workers, and lets each fault strike only once they are all served again."""
 
-    def __init__(self, stack, folder, deadline_s, seed):
-        self.address, self._deadline_s, self._rng = f"unix://{folder}/sidecar", deadline_s, random.Random(seed)
+    def __init__(self, stack, folder, seed):
+        self.address, self._rng, self._workers = f"unix://{folder}/sidecar", random.Random(seed), []
         self._running = stack.enter_context(ExitStack())
         self._sidecar = self._running.enter_context(local_sidecar("--grpc", self.address))
         self.relay = stack.enter_context(closing(Relay(f"{folder}/relay", f"{folder}/sidecar")))
@@ -85,6 +106,7 @@ class Saboteur:
     def run(self, workers, num_faults, steps_between):
         faults = [FAULTS[index % len(FAULTS)] for index in range(num_faults)]
         self._rng.shuffle(faults)
+        self._workers = workers
         for fault in faults:
             self._await_service(workers, steps_between)
             getattr(self, fault)()
@@ -100,10 +122,21 @@ class Saboteur:
         self._sidecar = self._running.enter_context(local_sidecar("--grpc", self.address))
 
     def stop(self):
-        """Some stops end before the deadline, and some after it."""
-        self._sidecar.process.send_signal(signal.SIGSTOP)
-        time.sleep(self._deadline_s * self._rng.choice([0.5, 1, 5]))
-        self._sidecar.process.send_signal(signal.SIGCONT)
+        """Some stops end before a worker goes on alone, and some after it."""
+        self._pause(self._rng.choice([0.01, 0.1, 0.5]))
+
+    def throttle(self):
+        for _ in range(5):
+            self._pause(0.09)
+            time.sleep(0.01)
+
+    def interrupt(self):
+        for worker in self._workers:
+            worker.mishap = worker.plan_interrupted
+
+    def fork(self):
+        for worker in self._workers:
+            worker.mishap = worker.plan_forked
 
     def cut(self):
         self.relay.cut()
@@ -116,6 +149,11 @@ class Saboteur:
             time.sleep(self._rng.uniform(0, 0.05))
             other.kill()
 
+    def _pause(self, seconds):
+        self._sidecar.process.send_signal(signal.SIGSTOP)
+        time.sleep(seconds)
+        self._sidecar.process.send_signal(signal.SIGCONT)
+
     def _await_service(self, workers, num_steps):
         due, enough = time.monotonic() + PATIENCE_S, None
         while enough is None or workers[0].num_steps < enough:
@@ -125,12 +163,12 @@ class Saboteur:
             enough = (enough or workers[0].num_steps + num_steps) if is_served else None
 
 
-def run(num_steps, num_faults, deadline_s, seed):
+def run(num_steps, num_faults, seed):
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
-        saboteur = Saboteur(stack, folder, deadline_s, seed)
+        saboteur = Saboteur(stack, folder, seed)
         kinds = ("shm", "cuda"), ("grpc", "ascend"), ("shm", "gaudi")
-        workers = [Worker(f"unix://{folder}/relay", *kind, deadline_s, seed + at) for at, kind in enumerate(kinds)]
+        workers = [Worker(f"unix://{folder}/relay", *kind, seed + at) for at, kind in enumerate(kinds)]
         for worker in workers:
             stack.enter_context(worker.planner)
         pool = stack.enter_context(ThreadPoolExecutor(1))
@@ -146,7 +184,6 @@ def run(num_steps, num_faults, deadline_s, seed):
         "steps": sum(worker.num_steps for worker in workers),
         "planned_alone": sum(worker.num_alone for worker in workers),
         "faults": dict(saboteur.struck),
-        "deadline_ms": 1000 * deadline_s,
         "longest_stall_ms": {
             " ".join(kind): round(1000 * each.longest_s, 1) for kind, each in zip(kinds, workers, strict=True)
         },
@@ -157,8 +194,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=100_000, help="at least this many through the sidecar")
     parser.add_argument("--faults", type=int, default=200)
-    parser.add_argument("--deadline", type=float, default=0.1, help="in seconds")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     logging.getLogger("slotwise").setLevel(logging.ERROR)
-    print(json.dumps(run(options.steps, options.faults, options.deadline, options.seed), indent=2))
+    print(json.dumps(run(options.steps, options.faults, options.seed), indent=2))

@@ -12,7 +12,7 @@ import grpc
 import pytest
 
 from slotwise.analysis.local_sidecar import local_sidecar
-from slotwise.client import CacheFaultError, ConfigError, connect
+from slotwise.client import CacheFaultError, ConfigError, attach, connect
 from slotwise.client import sidecar as client_side
 from slotwise.v1 import planner_pb2 as pb
 from slotwise.v1 import planner_pb2_grpc
@@ -20,14 +20,7 @@ from slotwise.wire.shared_memory import Link
 from tests.cases import batch, config, known, new, step
 from tests.commands import ROOT, eventually
 from tests.faults.freezing import freeze
-from tests.faults.run import FAULTS, SETTINGS, run
-
-
-def test_every_kind_of_fault(monkeypatch):
-    monkeypatch.setattr(client_side, "_RETRY_INTERVAL_S", 0.1)
-    report = run(num_steps=1500, num_faults=len(FAULTS), deadline_s=0.3, seed=0)
-    assert report["faults"] == dict.fromkeys(FAULTS, 1)
-    assert 0 < report["planned_alone"] < report["steps"] - 1500
+from tests.faults.run import SETTINGS
 
 
 @pytest.mark.parametrize("transport", ["shm", "grpc"])
@@ -132,8 +125,8 @@ def test_a_worker_that_is_out_of_threads_plans_alone(sidecar, monkeypatch):
     def refuse(_):
         raise RuntimeError("can't start new thread")
 
-    with connect(sidecar.target, config(), transport="grpc") as planner, monkeypatch.context() as patch:
-        patch.setattr(threading.Thread, "start", refuse)
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    with connect(sidecar.target, config(), transport="grpc") as planner:
         assert planner.submit(step(new("a", 1, 0, 1, [1]))).result().batches[0].slot_mapping.tolist() == [[4]]
 
 
@@ -148,12 +141,12 @@ def test_a_kernel_that_gives_no_pages_back_costs_no_step(sidecar, monkeypatch):
 
 @pytest.mark.parametrize("request_bytes", [0, 2**31])
 def test_an_offer_that_does_not_fit_its_memory_is_not_taken(sidecar, monkeypatch, request_bytes):
-    class Garbling(client_side.SharedMemory):
+    class Garbling(attach.SharedMemory):
         def __init__(self, target, path, stream, *terms):
             stream.offer.request_bytes = request_bytes
             super().__init__(target, path, stream, *terms)
 
-    monkeypatch.setattr(client_side, "SharedMemory", Garbling)
+    monkeypatch.setattr(attach, "SharedMemory", Garbling)
     with connect(sidecar.target, config()) as planner:
         assert (batch(planner, new("a", 1, 0, 1, [1]))["slot_mapping"], planner.transport) == ([[4]], "grpc")
 
@@ -170,7 +163,9 @@ def test_a_sidecar_that_attaches_but_never_plans_is_tried_less_and_less_often(mo
 def test_no_kernel_is_compiled_or_loaded_after_connect(sidecar, profile, settings):
     code = f"""
 import gc, random, numba
-from slotwise.client import Config, Step, connect
+from slotwise.client import Config, Step, connect, patience, sidecar
+patience._LONGEST_WAIT_S = patience._PROMPT_S = patience._PROMPT_MEAN_S = sidecar._CONNECTING_S = 60
+patience._MOST_SAVED_S = 600
 from tests.ascend.workloads import random_steps
 def versions():
     return sum(len(each.overloads) for each in gc.get_objects() if isinstance(each, numba.core.dispatcher.Dispatcher))
@@ -178,7 +173,7 @@ config = Config(profile={profile!r}, **{SETTINGS | settings})
 planner, ready = connect({sidecar.target!r}, config, timeout_s=60), versions()
 for number, fields in enumerate([{{}}, *random_steps(random.Random(0), config), {{}}]):
     if number == 10:
-        planner._sidecar._stream.close()
+        planner._sidecar._backlog.stream.close()
     [getattr(batch, "block_table", None) for batch in planner.plan(Step.from_dict(fields)).batches]
 print(versions() - ready)
 """

@@ -100,7 +100,7 @@ def test_the_longest_table_fits_and_its_pages_are_given_back(sidecar):
     large = Step(["a"], [300_000], [1], num_prompt_tokens=[1], block_ids=[[list(range(1, 300_002))]])
     with connect(sidecar.target, settings, transport="shm", fallback=False) as planner:
         assert planner.plan(large).batches[0].slot_mapping.tolist() == [[300_001]]
-        outbox = planner._sidecar._stream._link.boxes.record.outbox
+        outbox = planner._sidecar._backlog.stream._link.boxes.record.outbox
         assert (outbox[1000] > 0, outbox[2**18 :].any()) == (True, False)
         assert planner.plan(Step(["a"], [299_999], [1])).batches[0].slot_mapping.tolist() == [[300_000]]
 
@@ -229,7 +229,10 @@ def test_a_worker_killed_in_mid_write_frees_its_place_and_memory():
 
 def test_a_plan_that_is_garbled_in_the_region_is_never_used(sidecar, caplog):
     with connect(sidecar.target, config(), transport="shm") as planner:
-        pending, inbox = planner.submit(step(new("a", 1, 0, 1, [1]))), planner._sidecar._stream._link.boxes.record.inbox
+        pending, inbox = (
+            planner.submit(step(new("a", 1, 0, 1, [1]))),
+            planner._sidecar._backlog.stream._link.boxes.record.inbox,
+        )
         eventually(lambda: inbox[0] == 1)
         inbox[60] += 1
         assert pending.result().batches[0].slot_mapping.tolist() == [[4]]

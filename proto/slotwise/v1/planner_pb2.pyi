@@ -442,14 +442,18 @@ class Counts(_message.Message):
     def __init__(self, tokens: _Optional[_Mapping[str, int]] = ..., kv_blocks: _Optional[_Mapping[str, int]] = ..., padding_tokens: _Optional[_Mapping[str, int]] = ..., padding_kv_blocks: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class AttachRequest(_message.Message):
-    __slots__ = ("open", "step", "snapshot")
+    __slots__ = ("open", "step", "snapshot", "waited_us", "num_late")
     OPEN_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    WAITED_US_FIELD_NUMBER: _ClassVar[int]
+    NUM_LATE_FIELD_NUMBER: _ClassVar[int]
     open: Open
     step: bytes
     snapshot: bytes
-    def __init__(self, open: _Optional[_Union[Open, _Mapping]] = ..., step: _Optional[bytes] = ..., snapshot: _Optional[bytes] = ...) -> None: ...
+    waited_us: int
+    num_late: int
+    def __init__(self, open: _Optional[_Union[Open, _Mapping]] = ..., step: _Optional[bytes] = ..., snapshot: _Optional[bytes] = ..., waited_us: _Optional[int] = ..., num_late: _Optional[int] = ...) -> None: ...
 
 class Open(_message.Message):
     __slots__ = ("protocol_version", "config_json", "wants_shared_memory", "alone_since")

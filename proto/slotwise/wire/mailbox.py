@@ -18,7 +18,9 @@ from slotwise.planner.core import Entry, run_entry
 from slotwise.planner.kernel import address_of, array_at, copy_bytes, kernel, view
 from slotwise.planner.stages import pipeline
 
-SEQUENCE, KIND, LENGTH, CHECKSUM, IS_ASLEEP, NUM_SLEEPS = range(6)
+SEQUENCE, KIND, LENGTH, CHECKSUM, IS_ASLEEP, NUM_SLEEPS, WAITED_US, NUM_LATE = range(8)
+# A worker's totals on this stream, modulo 2^32: the microseconds that it has waited, and the steps that were late.
+Waits = tuple[int, int]
 HEADER_WORDS = 16  # A cache line.
 HEADER_BYTES = 4 * HEADER_WORDS
 STEP, SNAPSHOT, PLAN, RESPONSE = range(1, 5)  # A response is a serialised AttachResponse.

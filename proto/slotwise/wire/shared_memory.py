@@ -20,7 +20,10 @@ from slotwise.wire.mailbox import (
     HEADER_BYTES,
     KIND,
     NOTHING_YET,
+    NUM_LATE,
+    WAITED_US,
     Boxes,
+    Waits,
     collect_message,
     send_message,
     wake_peer,
@@ -49,12 +52,19 @@ class Link:
         self.boxes = Pinned(Boxes(inbox, outbox, np.frombuffer(self._own, np.uint32)))
         self._capacity = outbox.nbytes - HEADER_BYTES
         self._header, self._received = self.boxes.record.private.data, memoryview(self._own)[HEADER_BYTES:]
+        self._inbox, self._outbox = inbox.data, outbox.data
         self._send, self._collect, self._wake = load_link_kernels()
         self._poll = select.poll()
         self._poll.register(doorbell, select.POLLIN)
 
     def wake_peer(self) -> None:
         self._wake(self.boxes.address, self.doorbell.fileno())
+
+    def report(self, waits: Waits) -> None:
+        self._outbox[WAITED_US], self._outbox[NUM_LATE] = waits
+
+    def reported(self) -> Waits:
+        return self._inbox[WAITED_US], self._inbox[NUM_LATE]
 
     def send(self, kind: int, data: bytearray) -> None:
         self.require_room(len(data))
@@ -66,14 +76,13 @@ class Link:
 
     def receive(self, spin_ns: int, timeout_s: float) -> tuple[int, bytearray]:
         """The next message. Raises TimeoutError, or another OSError if the peer has gone."""
+        deadline = time.monotonic() + timeout_s
         length = self._collect(self.boxes.address, spin_ns)
-        if length == NOTHING_YET:
-            deadline = time.monotonic() + timeout_s
-            while length == NOTHING_YET:
-                if (remaining := deadline - time.monotonic()) <= 0 or not self._poll.poll(1000 * remaining):
-                    raise TimeoutError(f"no answer in {timeout_s:g} s")
-                self.await_ring()
-                length = self._collect(self.boxes.address, 0)
+        while length == NOTHING_YET:
+            if (remaining := deadline - time.monotonic()) <= 0 or not self._poll.poll(1000 * remaining):
+                raise TimeoutError(f"no answer in {round(timeout_s, 3):g} s")
+            self.await_ring()
+            length = self._collect(self.boxes.address, 0)
         return self.message(length)
 
     def release_request(self, length: int) -> None:

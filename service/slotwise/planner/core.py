@@ -54,6 +54,7 @@ class Pipeline:
             compiled(follow_plan),
         )
         compiled(update_table)
+        self._followed: bytearray | None = None  # The last plan, if a sidecar made it.
 
     def resolve(self, step: Step, is_trial: bool = False) -> Delta:
         """Give the step's requests their fixed rows. Changes nothing. A trial leaves out what ranks agreed on."""
@@ -63,6 +64,7 @@ class Pipeline:
 
     def plan(self, delta: Delta, despite_faults: bool = False) -> Plan:
         """Plan the step that was resolved last."""
+        self._followed = None
         outcome = self._run(self.entry.address, delta._data, DESPITE_FAULTS if despite_faults else PLAN)
         if outcome <= 0:
             raise self._refusal(delta, outcome)
@@ -71,10 +73,22 @@ class Pipeline:
 
     def follow(self, delta: Delta, data: bytearray) -> Plan:
         """Take in the step that was resolved last, by the plan that a sidecar made for it."""
+        self._followed = data
         if not self._follow(self._work.address, delta._data, data):
             raise WireError(f"is short or garbled, or does not answer step {delta.number}", "plan")
         self.fixed_rows.commit(delta)
         return self._plan_of(delta, data)
+
+    def recover(self, delta: Delta) -> Plan | None:
+        """After an interrupt in `plan` or `follow`: the step's plan, or None if the step was not taken in.
+
+        A kernel cannot be interrupted, so the state has all of the step or none. The rest can be made from it.
+        """
+        if self.state.num_steps == delta.number:
+            return None
+        plan = self._plan_of(delta, self._followed or bytearray(self._out[: self._starts[self._num_batches[0]]]))
+        self.fixed_rows = FixedRows(self.state, self.layout.step_format)
+        return plan
 
     def check(self, delta: Delta) -> None:
         """Raise what `plan` would. Changes nothing."""

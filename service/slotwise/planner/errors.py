@@ -55,6 +55,10 @@ class UnavailableError(SlotwiseError, ConnectionError):
     """The sidecar is absent, late or full, or cannot listen."""
 
 
+class MisuseError(SlotwiseError, RuntimeError):
+    """A planner was called from two threads at once, in a forked child, or past a step that was interrupted."""
+
+
 class StalePlanError(SlotwiseError):
     """A block table was asked for after a later step had changed the blocks."""
 

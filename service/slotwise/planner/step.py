@@ -129,6 +129,12 @@ class Step:
             agreed=agreed,
         )
 
+    def _contents(self) -> tuple[Any, ...]:
+        """Equal for steps that say the same, and safe from later changes to this one."""
+        arrivals, _, num_new_blocks, block_ids = self._block_changes
+        blocks = dict(arrivals), bytes(num_new_blocks), bytes(block_ids), np.array(self._block_copies).tolist()
+        return tuple(self.req_ids), set(self.finished), self.agreed, bytes(self._counts), *blocks
+
     def _column(self, column: Column, field: str) -> Sequence[Any]:
         values = host_list(column, field)
         if len(values) != len(self.req_ids):

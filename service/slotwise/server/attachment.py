@@ -13,6 +13,7 @@ from slotwise.planner.requests.snapshot import restore_snapshot
 from slotwise.server.side_process import Feed
 from slotwise.server.workers import Sinks, Worker
 from slotwise.v1 import planner_pb2 as pb
+from slotwise.wire.mailbox import Waits
 
 _PLANS_KEPT = 3
 
@@ -28,6 +29,7 @@ class Attachment(Worker):
         self._last_plans: deque[Plan] = deque(maxlen=_PLANS_KEPT)
         self._uncounted: tuple[bytearray, int, float] | None = None
         self.alone_since: int | None = None
+        self._waits: Waits = 0, 0
 
     def plan(self, step: bytearray) -> pb.AttachResponse:
         started = time.perf_counter()
@@ -57,6 +59,10 @@ class Attachment(Worker):
         for feed in filter(None, (self._verifying, self._recording)):
             feed.restart(self.pipeline.state)
         return pb.AttachResponse(restored=pb.Restored())
+
+    def count_waits(self, waits: Waits) -> None:
+        earlier, self._waits = self._waits, waits
+        self._sinks.metrics.add_waits((waits[0] - earlier[0]) % 2**32 / 1e6, (waits[1] - earlier[1]) % 2**32)
 
     def after_reply(self) -> None:
         """Work that the worker need not wait for. It must come before the next message is taken."""

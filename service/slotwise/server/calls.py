@@ -107,6 +107,7 @@ class Calls:
             yield pb.AttachResponse(opened=opened)
             for request in requests:
                 yield _answer(attachment, request)
+                attachment.count_waits((request.waited_us, request.num_late))
                 attachment.after_reply()
             return
         with closing(offer):

@@ -59,7 +59,8 @@ class Metrics(Collector):
         self._engines: OrderedDict[str, _Engine] = OrderedDict()
         self._refusals = 0
         self._resyncs = 0
-        self._fallback_steps = 0
+        self._fallback_steps = self._late_steps = 0
+        self._waited_s = 0.0
         self._observed = dict.fromkeys(("counted", "dropped", "refused"), 0)
         self._samples = dict.fromkeys(("matched", "differed", "faulty", "skipped"), 0)
         self._mismatches = 0
@@ -88,6 +89,11 @@ class Metrics(Collector):
         with self._lock:
             self._resyncs += 1
             self._fallback_steps += num_planned_alone
+
+    def add_waits(self, seconds: float, num_late: int) -> None:
+        with self._lock:
+            self._waited_s += seconds
+            self._late_steps += num_late
 
     def add_observed(self, result: str, num_steps: int) -> None:
         with self._lock:
@@ -131,6 +137,8 @@ class Metrics(Collector):
         yield CounterMetricFamily("slotwise_refusals", "Configs, steps and messages refused.", self._refusals)
         yield CounterMetricFamily("slotwise_resyncs", "Times that a worker sent its whole state.", self._resyncs)
         yield CounterMetricFamily("slotwise_fallback_steps", "Steps that workers planned alone.", self._fallback_steps)
+        yield CounterMetricFamily("slotwise_late_steps", "Steps that workers did not wait for.", self._late_steps)
+        yield CounterMetricFamily("slotwise_worker_wait_seconds", "Time that workers waited for plans.", self._waited_s)
         yield counter("observed_steps", "Steps of observed engines.", "result", observed)
         yield counter(
             "observed_samples", "Sampled passes, by how their arrays compare with the plan.", "result", samples

@@ -123,5 +123,6 @@ def answer_messages(link: Link, attachment: Attachment) -> NoReturn:
         if response is not None:
             link.send(RESPONSE, bytearray(response.SerializeToString()))
         link.require_room(outcome)
+        attachment.count_waits(link.reported())
         attachment.after_reply()
         link.release_copy(length)

@@ -11,6 +11,7 @@ from slotwise.planner.counts import PHASES
 from slotwise.planner.errors import (
     ConfigError,
     InputError,
+    MisuseError,
     SlotwiseError,
     StalePlanError,
     StepError,
@@ -40,6 +41,7 @@ __all__ = [
     "FlatBatch",
     "InputError",
     "KVGroup",
+    "MisuseError",
     "PaddedBatch",
     "PendingPlan",
     "Plan",

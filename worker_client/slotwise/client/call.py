@@ -1,16 +1,17 @@
 """One gRPC stream to a sidecar, with a deadline on every response."""
 
+import ctypes
 import json
 import os
 import queue
 import threading
-import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import grpc
 
+from slotwise.client import forks
 from slotwise.planner.config import Config
 from slotwise.planner.errors import ConfigError, UnavailableError, brief
 from slotwise.v1 import planner_pb2 as pb
@@ -25,6 +26,12 @@ _CHANNEL_OPTIONS = (
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
 )
+CLOSING_S = 1.0
+_MAX_UNREAD = 4
+
+
+class LateError(UnavailableError):
+    """The answer has not come yet. It may be waited for again."""
 
 
 @dataclass(frozen=True)
@@ -71,9 +78,8 @@ class Call:
     ) -> None:
         self.target, self._method, credentials = endpoint.target, method, endpoint.credentials
         self._timeout_s = timeout_s
-        self._due: tuple[float, float] | None = None  # When the awaited response is late, and how long it had.
-        self._timed_out_after: float | None = None
-        self.closed = threading.Event()
+        self._is_inherited = False
+        self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()  # Responses, and then why they ended, as text.
         self.outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         if credentials:
             self._channel = grpc.secure_channel(self.target, credentials, _CHANNEL_OPTIONS)
@@ -81,10 +87,16 @@ class Call:
             self._channel = grpc.insecure_channel(self.target, _CHANNEL_OPTIONS)
         start = getattr(PlannerServiceStub(self._channel), method)
         self._responses: Any = start(iter(self.outbox.get, None), wait_for_ready=wait_for_ready)
-        threading.Thread(target=self._watch, name="slotwise-watchdog", daemon=True).start()
+        forks.owned.add(self)
+        # gRPC has deadlines only for a whole stream, and an interrupt inside it could leave its locks held.
+        self._reader = threading.Thread(target=self._read, name="slotwise-read", daemon=True)
+        try:
+            self._reader.start()
+        except RuntimeError as error:  # The process is out of threads, or on its way out.
+            self.close()
+            raise UnavailableError(f"sidecar at {self.target}: {error}") from None
 
     def open(self, config: Config, timeout_s: float, **terms: Any) -> pb.Opened:
-        """`timeout_s` is at least that of the later responses."""
         opening = pb.Open(protocol_version=PROTOCOL_VERSION, config_json=json.dumps(config.to_dict()), **terms)
         self.outbox.put((pb.AttachRequest if self._method == "Attach" else pb.ObserveRequest)(open=opening))
         opened: pb.Opened = unless_refused(self.receive(timeout_s)).opened
@@ -92,35 +104,44 @@ class Call:
             raise ConfigError(f"the sidecar speaks {version}, and this worker {PROTOCOL_VERSION}", "protocol_version")
         return opened
 
-    def receive(self, timeout_s: float = 0) -> Any:
-        timeout_s = timeout_s or self._timeout_s
-        self._due = time.monotonic() + timeout_s, timeout_s
+    def receive(self, timeout_s: float | None = None) -> Any:
+        timeout_s = self._timeout_s if timeout_s is None else timeout_s
         try:
-            return next(self._responses)
-        except grpc.RpcError as error:
-            is_unknown = error.code() == grpc.StatusCode.UNIMPLEMENTED
-            cause = f"it has no {self._method} call; upgrade it" if is_unknown else error.details()
-            error.__traceback__ = None  # The error is the call object, and its traceback would keep it alive.
-        except StopIteration:
-            cause = "the stream has ended"
-        finally:
-            self._due = None
-        if self._timed_out_after:
-            cause = f"no answer in {self._timed_out_after:g} s; is `slotwise serve` running there?"
-        raise UnavailableError(f"sidecar at {self.target}: {cause}")
+            response = self._inbox.get(timeout=timeout_s)
+        except queue.Empty:
+            cause = f"no answer in {round(timeout_s, 3):g} s; is `slotwise serve` running there?"
+            raise LateError(f"sidecar at {self.target}: {cause}") from None
+        if isinstance(response, str):
+            self._inbox.put(response)
+            raise UnavailableError(f"sidecar at {self.target}: {response}")
+        return response
+
+    def interrupt(self, cause: str = "the stream has ended") -> None:
+        self._inbox.put(cause)
 
     def close(self) -> None:
-        self.closed.set()
+        if self._is_inherited:
+            return
         self.outbox.put(None)
         self._channel.close()
+        if self._reader.is_alive() and self._reader is not threading.current_thread():
+            self._reader.join(CLOSING_S)
         self._responses = iter(())
 
-    def _watch(self) -> None:
-        """End a call whose response is late: gRPC has deadlines for a whole stream only. No step wakes this."""
-        remaining = self._timeout_s
-        while not self.closed.wait(min(remaining, self._timeout_s)):
-            due = self._due
-            remaining = self._timeout_s if due is None else due[0] - time.monotonic()
-            if due and remaining <= 0:
-                self._timed_out_after = due[1]
-                self.close()
+    def _disown(self) -> None:
+        self._is_inherited = True
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # gRPC's destructors would wait for the parent's threads.
+
+    def _read(self) -> None:
+        try:
+            for response in self._responses:
+                if self._inbox.qsize() >= _MAX_UNREAD:
+                    return self.interrupt("it answers unasked")
+                self._inbox.put(response)
+        except grpc.RpcError as error:
+            is_unknown = error.code() == grpc.StatusCode.UNIMPLEMENTED
+            self.interrupt(f"it has no {self._method} call; upgrade it" if is_unknown else str(error.details()))
+            error.__traceback__ = None  # The error is the call object, and its traceback would keep it alive.
+        except ValueError:  # The channel was closed between two responses.
+            pass
+        return self.interrupt()

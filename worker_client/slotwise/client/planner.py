@@ -1,14 +1,16 @@
 """`connect`, and the planner that it returns."""
 
 import logging
-from typing import Literal
+from typing import Any, Literal
 
 import grpc
 
+from slotwise.client import forks
 from slotwise.client.call import endpoint_at
+from slotwise.client.callers import Callers
 from slotwise.planner.config import Config
 from slotwise.planner.core import Pipeline
-from slotwise.planner.errors import ConfigError, StepError, UnavailableError, brief
+from slotwise.planner.errors import ConfigError, MisuseError, SlotwiseError, StepError, UnavailableError, brief
 from slotwise.planner.plan import Plan
 from slotwise.planner.requests.delta import Delta
 from slotwise.planner.shape import Shape
@@ -31,8 +33,8 @@ def connect(
 ) -> "Planner":
     """Attach to the sidecar at `unix:///path` or `host:port`, or plan in this process with `embedded`.
 
-    A sidecar that is absent or takes longer than `timeout_s` is lost. With `fallback`, the same plans then
-    come from this process until it is back. Without, the call raises UnavailableError and can be made again.
+    With `fallback`, a plan that is late, or whose sidecar is absent, is made in this process instead. Without, the
+    call waits for up to `timeout_s`, and then raises UnavailableError and can be made again.
     """
     if not isinstance(config, Config):
         raise ConfigError(f"must be a Config, not {brief(config)}; Config.from_dict reads the JSON form", "config")
@@ -64,8 +66,12 @@ class Planner:
         # Its state is the mirror. It takes in the sidecar's plans too, so it can take over at any step.
         self._local = Pipeline(config)
         self._sidecar = Sidecar(endpoint, self._local, transport, timeout_s, fallback) if endpoint else None
+        self._callers = Callers()
         self._pending: PendingPlan | None = None
-        self._closed = False
+        # A step whose call was interrupted, and what it said. Its caller believes that nothing has changed.
+        self._interrupted: tuple[PendingPlan, Any] | None = None
+        self._closed = self._is_inherited = False
+        forks.owned.add(self)
         self.warnings = self._local.warnings
         for warning in self.warnings:
             logger.warning("%s", warning)
@@ -73,7 +79,7 @@ class Planner:
     @property
     def attached(self) -> bool:
         """Whether plans come from a sidecar."""
-        return self._sidecar is not None and self._sidecar.attached
+        return self.transport != EMBEDDED
 
     @property
     def transport(self) -> str:
@@ -81,22 +87,44 @@ class Planner:
         return (self._sidecar and self._sidecar.transport) or EMBEDDED
 
     def plan(self, step: Step) -> Plan:
-        """Plan the next step. A step that raises changes nothing."""
-        if self._sidecar is not None:
-            self._sidecar.expect_step()
-        delta = self._resolve(step)
-        return self._finish(delta, self._sidecar is not None and self._sidecar.send(delta, False))
+        """Plan the next step. If this raises, even for an interrupt, the same step can be sent again."""
+        pending = PendingPlan(self, step)
+        try:
+            self._callers.enter(self._recover)
+            self._start(pending)
+            plan = self._finish(pending)
+            self._callers.leave()
+            return plan
+        except BaseException as error:
+            self._callers.leave(self._note(error, pending))
+            raise
 
     def submit(self, step: Step) -> "PendingPlan":
         """Start on the next step, and return at once. The last plan stays usable until `result` is called."""
-        delta = self._resolve(step)
-        is_sent = self._sidecar is not None and self._sidecar.send(delta, True)
-        self._pending = PendingPlan(self, delta, is_sent)
-        return self._pending
+        pending = PendingPlan(self, step)
+        try:
+            self._callers.enter(self._recover)
+            self._start(pending)
+            pending._is_submitted = True
+            self._callers.leave()
+            return pending
+        except BaseException as error:
+            pending._is_submitted = False
+            self._callers.leave(self._note(error, pending))
+            raise
 
     def dispatch(self, step: Step) -> Shape:
         """This rank's proposal for the next step, to share with other data-parallel ranks. Changes nothing."""
-        return self._local.propose(self._resolve(step, is_trial=True))
+        try:
+            self._callers.enter(self._recover)
+            if self._settle(step):
+                raise MisuseError("this step was taken in before it was interrupted; call plan with it again")
+            shape = self._local.propose(self._local.resolve(step, is_trial=True))
+            self._callers.leave()
+            return shape
+        except BaseException as error:
+            self._callers.leave(not isinstance(error, SlotwiseError))
+            raise
 
     def fixed_row(self, req_id: str) -> int:
         """The row that a request holds from its first plan until it finishes."""
@@ -104,7 +132,7 @@ class Planner:
 
     def close(self) -> None:
         self._closed = True
-        if self._sidecar:
+        if self._sidecar and not self._is_inherited:
             self._sidecar.close()
 
     def __enter__(self) -> "Planner":
@@ -113,42 +141,114 @@ class Planner:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
+    def _disown(self) -> None:
+        self._is_inherited = True
+
     def _restore(self, snapshot: bytes | bytearray) -> None:
         """Start in mid-run, before the first step. A sidecar asks for the state when the step's number surprises it."""
         self._local.restore(snapshot)
 
-    def _finish(self, delta: Delta, is_sent: bool) -> Plan:
-        self._pending = None
-        if self._closed:
-            raise UnavailableError("this planner is closed")
-        plan = self._sidecar.receive(delta) if is_sent and self._sidecar else None
-        return self._local.plan(delta) if plan is None else plan
+    def _start(self, pending: "PendingPlan") -> None:
+        if earlier := self._settle(pending._step):
+            pending._outcome, pending._delta = earlier._outcome, earlier._delta
+            self._interrupted = None
+            return
+        if self._sidecar is not None:
+            self._sidecar.expect_step()
+        pending._delta = self._local.resolve(pending._step)
+        self._pending = pending
+        try:
+            self._send(pending, pending._delta)
+        except SlotwiseError:
+            self._pending = None
+            raise
 
-    def _resolve(self, step: Step, is_trial: bool = False) -> Delta:
-        if self._pending is not None:
-            self._pending.result()
-        if self._closed:
-            raise UnavailableError("this planner is closed")
+    def _settle(self, step: Step) -> "PendingPlan | None":
+        """End what earlier calls have left open. Returns an interrupted step that was taken in, if this is it again."""
+        self._require_usable()
+        if (pending := self._pending) is not None and pending._is_submitted:
+            self._finish(pending)
+        self._pending = None
         if not isinstance(step, Step):
             raise StepError(f"must be a Step, not {brief(step)}; Step.from_dict reads the JSON form", "step")
-        return self._local.resolve(step, is_trial)
+        if self._interrupted is None:
+            return None
+        earlier, contents = self._interrupted
+        if not isinstance(earlier._outcome, Plan):
+            self._interrupted = None
+            return None
+        if step._contents() != contents:
+            remedy = "ask for its result" if earlier._is_submitted else "send that same step"
+            raise MisuseError(f"step {earlier._outcome.number} was interrupted after it was taken in; {remedy} again")
+        return earlier
+
+    def _send(self, pending: "PendingPlan", delta: Delta) -> None:
+        if self._sidecar is not None and not pending._is_sent:
+            self._sidecar.send(delta)
+            pending._is_sent = True
+
+    def _finish(self, pending: "PendingPlan") -> Plan:
+        if pending._outcome is None and (delta := pending._delta) is not None:
+            try:
+                self._require_usable()
+                self._send(pending, delta)
+                plan = self._sidecar.receive(delta) if self._sidecar else None
+                pending._outcome = self._local.plan(delta) if plan is None else plan
+            except SlotwiseError as error:
+                pending._outcome = error
+        if self._pending is pending:
+            self._pending = None
+        return pending._plan()
+
+    def _require_usable(self) -> None:
+        if self._is_inherited:
+            raise MisuseError("this planner belongs to the process that forked this one; connect after the fork")
+        if self._closed:
+            raise UnavailableError("this planner is closed")
+
+    def _note(self, error: BaseException, pending: "PendingPlan") -> bool:
+        """Whether the error is an interrupt: one that can have come from anywhere, as a signal handler's does."""
+        if isinstance(error, SlotwiseError):
+            return False
+        if pending._delta is not None:
+            self._interrupted = pending, pending._step._contents()
+        return True
+
+    def _recover(self) -> None:
+        self._require_usable()
+        if self._sidecar is not None:
+            self._sidecar.start_afresh()
+        if (pending := self._pending) is not None and pending._delta is not None and pending._outcome is None:
+            pending._is_sent, pending._outcome = False, self._local.recover(pending._delta)
 
 
 class PendingPlan:
     """A step that has been submitted. The planner's next step waits for this one, and raises if this one does."""
 
-    def __init__(self, planner: Planner, delta: Delta, is_sent: bool) -> None:
-        self._work: tuple[Planner, Delta, bool] | None = planner, delta, is_sent
-        self._outcome: Plan | Exception = UnavailableError("waiting for this plan was interrupted")
+    _delta: Delta | None = None
+    _outcome: Plan | SlotwiseError | None = None
+    _is_sent = _is_submitted = False
+
+    def __init__(self, planner: Planner, step: Step) -> None:
+        self._planner, self._step = planner, step
 
     def result(self) -> Plan:
-        """Wait for the plan. Asking again gives the same plan, or the same error."""
-        if self._work is not None:
-            (planner, delta, is_sent), self._work = self._work, None
-            try:
-                self._outcome = planner._finish(delta, is_sent)
-            except Exception as error:
-                self._outcome = error
-        if isinstance(self._outcome, Exception):
-            raise self._outcome
-        return self._outcome
+        """Wait for the plan. Asking again, also after an interrupt, gives the same plan or the same error."""
+        planner = self._planner
+        interrupted = planner._interrupted
+        if self._outcome is not None and not (interrupted and interrupted[0] is self):
+            return self._plan()
+        try:
+            planner._callers.enter(planner._recover)
+            plan = planner._finish(self)
+            planner._interrupted = None
+            planner._callers.leave()
+            return plan
+        except BaseException as error:
+            planner._callers.leave(planner._note(error, self))
+            raise
+
+    def _plan(self) -> Plan:
+        if isinstance(self._outcome, Plan):
+            return self._outcome
+        raise self._outcome or UnavailableError("this step was never started")

@@ -4,13 +4,16 @@ import logging
 import os
 import socket
 import weakref
+from contextlib import suppress
 
 from google.protobuf.message import DecodeError
 
+from slotwise.client import forks
+from slotwise.client.call import LateError
 from slotwise.client.stream import Stream
 from slotwise.planner.errors import UnavailableError, WireError
 from slotwise.v1 import planner_pb2 as pb
-from slotwise.wire.mailbox import HEADER_BYTES, PLAN, SNAPSHOT, STEP
+from slotwise.wire.mailbox import HEADER_BYTES, PLAN, Waits
 from slotwise.wire.refusals import unless_refused
 from slotwise.wire.shared_memory import Link, beside
 
@@ -23,14 +26,12 @@ _SPIN_NS = 500_000
 class SharedMemory:
     """Used as a Stream is. Raises OSError if the offered socket cannot be reached."""
 
-    def __init__(
-        self, target: str, grpc_path: str, stream: Stream, offer: pb.SharedMemory, timeout_s: float, opening_s: float
-    ) -> None:
+    def __init__(self, target: str, grpc_path: str, stream: Stream, offer: pb.SharedMemory, opening_s: float) -> None:
         self._target = target
-        self._timeout_s = timeout_s
         self._num_sent = 0
         self._doorbell = doorbell = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self.close = weakref.finalize(self, _close, doorbell, stream)
+        forks.owned.add(self)
         try:
             doorbell.settimeout(opening_s)
             with beside(grpc_path, offer.socket_name) as path:
@@ -54,26 +55,31 @@ class SharedMemory:
     def expect_step(self) -> None:
         self._link.wake_peer()
 
-    def send_step(self, step: bytearray, ahead: bool) -> None:
-        self._link.send(STEP, step)
-        self._num_sent = len(step)
+    def send(self, kind: int, data: bytearray, waits: Waits) -> None:
+        self._link.report(waits)
+        self._link.send(kind, data)
+        self._num_sent = len(data)
 
-    def send_snapshot(self, snapshot: bytearray) -> None:
-        self._link.send(SNAPSHOT, snapshot)
-        self._num_sent = len(snapshot)
-
-    def receive(self) -> bytearray | None:
+    def receive(self, timeout_s: float) -> bytearray | None:
         try:
-            kind, data = self._link.receive(_SPIN_NS, self._timeout_s)
+            kind, data = self._link.receive(_SPIN_NS, timeout_s)
         except OSError as error:
-            cause = str(error)  # Raising here would keep its traceback, and so the gRPC call, alive.
+            # Raising here would keep its traceback, and so the gRPC call, alive.
+            cause, failure = str(error), LateError if isinstance(error, TimeoutError) else UnavailableError
         else:
             try:
                 self._link.release_request(self._num_sent)
             except OSError as error:  # Some sandboxes cannot give pages back.
                 logger.debug("a large message's memory is kept: %s", error)
             return data if kind == PLAN else _no_plan(data)
-        raise UnavailableError(f"sidecar at {self._target}: {cause}")
+        raise failure(f"sidecar at {self._target}: {cause}")
+
+    def interrupt(self) -> None:
+        with suppress(OSError):
+            self._doorbell.shutdown(socket.SHUT_RDWR)
+
+    def _disown(self) -> None:
+        self._doorbell.close()
 
 
 def _no_plan(response: bytearray) -> bytearray | None:

@@ -1,28 +1,34 @@
-"""Planning through a sidecar: resync, and attaching again after a loss."""
+"""Planning through a sidecar: going on when it is late, and attaching again after a loss."""
 
 import logging
+import math
 import threading
 import time
 from contextlib import suppress
-from functools import partial
 
-from slotwise.client.call import Endpoint
-from slotwise.client.shared_memory import SharedMemory
+from slotwise.client.attach import open_stream
+from slotwise.client.backlog import Backlog, Message
+from slotwise.client.call import CLOSING_S, Endpoint, LateError
+from slotwise.client.patience import Patience
 from slotwise.client.stream import Stream
 from slotwise.planner.core import Pipeline
-from slotwise.planner.errors import InputError, StepError, UnavailableError, WireError
+from slotwise.planner.errors import InputError, SlotwiseError, StepError, UnavailableError, WireError
 from slotwise.planner.plan import Plan
 from slotwise.planner.requests.delta import Delta
 from slotwise.planner.requests.snapshot import take_snapshot
-from slotwise.wire.shared_memory import IS_SUPPORTED, load_link_kernels, socket_path
+from slotwise.wire.mailbox import SNAPSHOT, STEP, Waits
+from slotwise.wire.shared_memory import load_link_kernels
 
 logger = logging.getLogger(__name__)
 
 _RETRY_INTERVAL_S = 1.0
-# A sidecar that attaches but never plans costs the worker a deadline each time, so it is tried less and less often.
+# A sidecar that attaches but never plans costs the worker a snapshot each time, so it is tried less and less often.
 _MAX_RETRY_INTERVAL_S = 60.0
 # In the background no step waits, and reading a config takes a sidecar far longer than a plan does.
 _OPENING_S = 5.0
+_CONNECTING_S = 1.0
+_LOG_INTERVAL_S = 60.0
+_ALONE = "planning in this process until the sidecar is back: %s"
 
 
 class Sidecar:
@@ -34,133 +40,159 @@ class Sidecar:
         self._transport = transport
         self._timeout_s = timeout_s
         self._fallback = fallback
-        self._stream: Stream | SharedMemory | None = None
-        self._in_flight: tuple[Stream | SharedMemory, bytearray] | None = None
-        self._closed = False
+        self._patience = Patience(timeout_s, fallback)
+        self._backlog: Backlog | None = None  # It has the stream.
+        self._in_step: Backlog | None = None  # The same, once the sidecar has been sent the state.
+        self._in_flight: Backlog | None = None  # The same, while the worker itself expects an answer.
+        self._wait_s = 0.0  # What is left of this step's.
+        self._is_late = self._closed = False
+        self._num_late, self._late_logged_at = 0, -math.inf
         self._alone_since: int | None = None  # The first step that no sidecar has counted.
-        self._retry_interval_s, self._retry_at = _RETRY_INTERVAL_S, 0.0
+        self._retry_interval_s, self._retry_at = _RETRY_INTERVAL_S / 2, 0.0
         self._attaching: threading.Thread | None = None
-        self._last_refusal = ""
+        self._last_refusal: str | None = None  # None while nothing has been logged.
         load_link_kernels()  # Now, since the sidecar may come when steps are running.
-        try:
-            self._stream = self._attach(in_background=False)
-        except (UnavailableError, InputError) as error:  # This process took the config, so it can do without.
-            self._last_refusal = str(error)
-            self._lose(error)
-
-    @property
-    def attached(self) -> bool:
-        return self._stream is not None
+        if not fallback:
+            self._attach()
+            return
+        self._alone_since = 0
+        self._attach_in_background()
+        if self._attaching and self._attaching.is_alive():
+            self._attaching.join(_CONNECTING_S)
+        if self._backlog is None and self._last_refusal is None:
+            self._last_refusal = ""
+            logger.warning(_ALONE, f"sidecar at {endpoint.target}: no answer yet")
 
     @property
     def transport(self) -> str | None:
-        stream = self._stream
-        return None if stream is None else "grpc" if isinstance(stream, Stream) else "shm"
+        backlog = self._backlog
+        return None if backlog is None or self._is_late else "grpc" if isinstance(backlog.stream, Stream) else "shm"
 
     def expect_step(self) -> None:
-        if (stream := self._stream) is not None:
-            stream.expect_step()
+        if (backlog := self._backlog) is not None and not backlog.messages:
+            backlog.stream.expect_step()
 
-    def send(self, delta: Delta, ahead: bool) -> bool:
-        """Whether a plan is on its way. If not, the caller falls back."""
-        if self._in_flight is not None:
-            self._drop()  # An interrupt came before the last answer, which would be taken for this step's.
-        if self._stream is None and not self._fallback:
-            self._stream = self._attach(in_background=False)
-        stream = self._stream
-        if stream is None:
-            self._attach_in_background()
-            return False
-        step = delta._data
-        self._in_flight = stream, step
+    def send(self, delta: Delta) -> None:
+        if self._backlog is None and not self._fallback:
+            self._attach()
+        if (backlog := self._backlog) is None:
+            return self._attach_in_background()
         try:
-            stream.send_step(step, ahead)
-        except (UnavailableError, WireError) as error:
+            self._wait_s = 0 if self._patience.is_spent() else self._patience.longest_s
+            if backlog.messages or backlog is not self._in_step:
+                self._catch_up(backlog, delta.number)
+            if backlog.messages or not self._wait_s:
+                self._go_on_alone(backlog, delta, delta._data)
+            else:
+                self._in_flight = backlog
+                backlog.stream.send(STEP, delta._data, self._waits())
+        except (UnavailableError, InputError) as error:
             self._lose(error)
-            return False
-        return True
 
     def receive(self, delta: Delta) -> Plan | None:
-        """The sidecar's plan, which the mirror takes in. None tells the caller to fall back."""
-        if self._in_flight is None:
+        """The sidecar's plan, which the mirror takes in. None tells the caller to plan alone."""
+        backlog, self._in_flight = self._in_flight, None
+        if backlog is None:
             return None
-        stream, step = self._in_flight
         try:
-            data = stream.receive()
-            plan = self._mirror.follow(delta, self._resync(stream, step) if data is None else data)
+            if (data := self._await_plan(backlog, delta)) is None:
+                return None
+            plan = self._mirror.follow(delta, data)
         except StepError as error:
-            self._in_flight = None
             refusal = error.with_traceback(None)
         except (UnavailableError, InputError) as error:
             self._lose(error)
             return None
         else:
-            self._in_flight = self._alone_since = None
+            self._is_late, self._retry_interval_s = False, _RETRY_INTERVAL_S / 2
             return plan
+        self._mirror.check(delta)  # Its error says more, since a refusal on the wire lists no cache faults.
         if not self._fallback:
-            self._mirror.check(delta)  # Its error says more, since a refusal on the wire lists no cache faults.
             raise refusal
         # The planner here has the last word. A sidecar that it overrules would need the whole state each time.
-        plan = self._mirror.plan(delta)
-        self._lose(UnavailableError(f"sidecar at {self._endpoint.target} refuses a sound step: {refusal}"), 1)
-        return plan
+        self._lose(UnavailableError(f"sidecar at {self._endpoint.target} refuses a sound step: {refusal}"))
+        return None
+
+    def start_afresh(self) -> None:
+        """After an interrupt nobody knows what was sent or read, so the stream is given up."""
+        self._drop()
+        self._retry_at = 0.0
 
     def close(self) -> None:
-        self._closed = True
-        self._drop()
+        self._closed, backlog = True, self._backlog
+        if backlog is not None:
+            backlog.shorten(len(backlog.messages), time.monotonic() + CLOSING_S)
+            self._drop(CLOSING_S)
 
-    def _resync(self, stream: Stream | SharedMemory, step: bytearray) -> bytearray:
-        state = self._mirror.state
-        stream.send_snapshot(take_snapshot(state))
-        stream.receive()
-        if self._alone_since is not None:
-            self._alone_since = state.num_steps
-        stream.send_step(step, False)
-        if (data := stream.receive()) is None:
-            raise WireError("is out of turn even after a resync", "step")
+    def _catch_up(self, backlog: Backlog, number: int) -> None:
+        started = time.monotonic()
+        if backlog is not self._in_step:
+            self._patience.waited_s = self._num_late = 0
+            if number:
+                since = number if self._alone_since is None else self._alone_since
+                backlog.add(Message(SNAPSHOT, take_snapshot(self._mirror.state), self._waits(), since))
+            self._in_step = backlog
+        # Two answers for each step that is added, so that a prompt sidecar catches up with even the quickest worker.
+        backlog.shorten(2, started + self._wait_s)
+        waited_s = self._patience.charge(started)
+        if backlog.failure:
+            raise backlog.failure
+        if self._fallback:
+            self._wait_s = max(self._wait_s - waited_s, 0)
+
+    def _await_plan(self, backlog: Backlog, delta: Delta) -> bytearray | None:
+        started = time.monotonic()
+        try:
+            data = backlog.stream.receive(self._wait_s)
+        except LateError:
+            if self._wait_s >= self._timeout_s:
+                raise
+            self._go_on_alone(backlog, delta, None)
+            return None
+        finally:
+            self._patience.charge(started)
+        if data is None:
+            raise WireError("is out of turn", "step")
         return data
 
-    def _attach(self, in_background: bool) -> Stream | SharedMemory:
-        target, path = self._endpoint.target, socket_path(self._endpoint.target)
-        opening_s = max(self._timeout_s, _OPENING_S * in_background)
-        terms = self._endpoint, self._mirror.config, self._timeout_s, not in_background, opening_s
-        open_stream = partial(Stream, *terms, alone_since=self._alone_since)
-        stream = open_stream(wants_shared_memory=bool(path) and IS_SUPPORTED and self._transport != "grpc")
-        cause: object = "it offers none"
-        if path and stream.offer:
-            try:
-                return SharedMemory(target, path, stream, stream.offer, self._timeout_s, opening_s)
-            except (TimeoutError, ConnectionError) as error:  # The sidecar was lost, which is no reason for gRPC.
-                raise UnavailableError(f"sidecar at {target}: {error}") from None
-            except (OSError, ValueError) as error:
-                cause = f"{error}; mount the socket's whole folder"
-        if self._transport == "shm":
-            stream.close()
-            raise UnavailableError(f"sidecar at {target}: no shared memory: {cause}")
-        if stream.offer:
-            logger.warning("using gRPC, since there is no shared memory: %s", cause)
-            with suppress(UnavailableError):
-                return open_stream()
-            time.sleep(_RETRY_INTERVAL_S)  # A full sidecar may not yet have freed the first stream's place.
-            return open_stream()
-        return stream
+    def _go_on_alone(self, backlog: Backlog, delta: Delta, unsent: bytearray | None) -> None:
+        """The sidecar still gets the step, so that it is counted, and no resync is needed."""
+        if not self._fallback:
+            raise UnavailableError(f"sidecar at {self._endpoint.target}: no answer in {self._timeout_s:g} s")
+        self._is_late, self._num_late = True, self._num_late + 1
+        backlog.add(Message(STEP, unsent, self._waits(), delta.number))
+        if time.monotonic() - self._late_logged_at > _LOG_INTERVAL_S:
+            self._late_logged_at = time.monotonic()
+            logger.warning(
+                "the sidecar at %s is slow, so this process makes the plans that are late", self._endpoint.target
+            )
 
-    def _lose(self, error: Exception, num_planned_alone: int = 0) -> None:
+    def _waits(self) -> Waits:
+        return int(self._patience.waited_s * 1e6) % 2**32, self._num_late % 2**32
+
+    def _lose(self, error: SlotwiseError) -> None:
         self._drop()
         if not self._fallback:
             raise error
-        logger.warning("planning in this process until the sidecar is back: %s", error)
-        if self._alone_since is None:
-            self._alone_since = self._mirror.state.num_steps - num_planned_alone
-            self._retry_interval_s = _RETRY_INTERVAL_S
-        else:
-            self._retry_interval_s = min(2 * self._retry_interval_s, _MAX_RETRY_INTERVAL_S)
+        self._last_refusal = ""
+        logger.warning(_ALONE, error)
+        self._retry_interval_s = min(2 * self._retry_interval_s, _MAX_RETRY_INTERVAL_S)
         self._retry_at = time.monotonic() + self._retry_interval_s
 
-    def _drop(self) -> None:
-        stream, self._stream, self._in_flight = self._stream, None, None
-        if stream is not None:
-            stream.close()
+    def _drop(self, wait_s: float = 0) -> None:
+        backlog, self._in_flight, self._is_late = self._backlog, None, False
+        if backlog is None:
+            return
+        if backlog is self._in_step and self._fallback:
+            unanswered = backlog.messages.copy()
+            self._alone_since = unanswered[0].first_uncounted if unanswered else self._mirror.state.num_steps
+        self._backlog = self._in_step = None
+        backlog.close(wait_s if self._fallback else CLOSING_S)
+
+    def _attach(self) -> None:
+        opening_s = max(self._timeout_s, _OPENING_S * self._fallback)
+        terms = self._mirror.config, self._transport, opening_s, not self._fallback, self._alone_since
+        self._backlog = Backlog(open_stream(self._endpoint, *terms), self._timeout_s, owner=self)
 
     def _attach_in_background(self) -> None:
         if time.monotonic() >= self._retry_at and not (self._attaching and self._attaching.is_alive()):
@@ -170,18 +202,19 @@ class Sidecar:
                 self._attaching.start()
 
     def _try_attach(self) -> None:
-        if self._stream is not None:  # The last attempt succeeded just as this one was started.
+        if self._backlog is not None:  # The last attempt succeeded just as this one was started.
             return
         try:
-            self._stream = self._attach(in_background=True)
-        except UnavailableError as error:
-            logger.debug("still no sidecar: %s", error)
-        except InputError as error:
-            if str(error) != self._last_refusal:
+            self._attach()
+        except (UnavailableError, InputError) as error:
+            if self._last_refusal is None:
+                logger.warning(_ALONE, error)
+            elif isinstance(error, InputError) and str(error) != self._last_refusal:
                 logger.warning("the sidecar at %s refuses this worker: %s", self._endpoint.target, error)
-            self._last_refusal = str(error)
+            if self._last_refusal is None or isinstance(error, InputError):
+                self._last_refusal = str(error)
         else:
             if self._closed:
                 self._drop()
-            else:
+            elif self._last_refusal is not None:
                 logger.warning("attached to the sidecar at %s", self._endpoint.target)
