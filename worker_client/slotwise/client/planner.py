@@ -145,7 +145,7 @@ class Planner:
         self._is_inherited = True
 
     def _restore(self, snapshot: bytes | bytearray) -> None:
-        """Start in mid-run, before the first step. A sidecar asks for the state when the step's number surprises it."""
+        """Start in mid-run, before the first step."""
         self._local.restore(snapshot)
 
     def _start(self, pending: "PendingPlan") -> None:
