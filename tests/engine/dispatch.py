@@ -17,8 +17,12 @@ def vllms_padding(recording, v2, compilation):
     """In tokens, for an engine that was given `compilation` as its `--compilation-config`."""
     config = vllm_config(_SETTINGS, v2, compilation)
     padded = (_v2_rule if v2 else _v1_rule)(config)
-    steps = [step for _, _, step in recording.steps() if len(step.num_scheduled_tokens)]
-    return sum(padded(step) - int(step.num_scheduled_tokens.sum()) for step in steps)
+    steps = [fields["requests"] for _, fields, _ in recording.steps() if fields["requests"]]
+    return sum(padded(requests) - sum(scheduled_counts(requests)) for requests in steps)
+
+
+def scheduled_counts(requests):
+    return [request["num_scheduled_tokens"] for request in requests]
 
 
 def _v1_rule(config):
@@ -27,8 +31,8 @@ def _v1_rule(config):
     dispatcher = CudagraphDispatcher(config)
     dispatcher.initialize_cudagraph_keys(config.compilation_config.cudagraph_mode)
 
-    def padded(step):
-        counts = step.num_scheduled_tokens.tolist()
+    def padded(requests):
+        counts = scheduled_counts(requests)
         return dispatcher.dispatch(sum(counts), uniform_decode=max(counts) == 1)[1].num_tokens
 
     return padded
@@ -39,10 +43,10 @@ def _v2_rule(config):
 
     manager = graph_manager(config)
 
-    def padded(step):
-        counts = step.num_scheduled_tokens.tolist()
+    def padded(requests):
+        counts = scheduled_counts(requests)
         # To this runner, a prompt of one token is no decode.
-        is_decode = max(counts) == 1 and step.num_computed_tokens.all()
+        is_decode = max(counts) == 1 and all(request["num_computed_tokens"] for request in requests)
         return manager.dispatch(len(counts), sum(counts), 1 if is_decode else None, num_active_loras=0).num_tokens
 
     return padded

@@ -8,7 +8,7 @@ from slotwise.analysis.files import read_lines
 from slotwise.analysis.recording import Recording
 from tests.benchmarks.peer.host import HAS_TWO_GRAPH_LISTS
 from tests.commands import eventually, slotwise, total
-from tests.engine.dispatch import vllms_padding
+from tests.engine.dispatch import scheduled_counts, vllms_padding
 from tests.engine.server import start_engine
 from tests.paged.reference import expected, prompt_ids
 
@@ -60,7 +60,8 @@ def test_vllm_starts_with_the_tuned_line_and_pads_as_the_report_said(vllm_cache,
 
         def is_recorded():
             steps = Recording(read_lines(path)).steps()
-            return sum(step.num_scheduled_tokens.sum() for _, _, step in steps) == total(engine.driven, "tokens")
+            num_tokens = sum(sum(scheduled_counts(fields["requests"])) for _, fields, _ in steps)
+            return num_tokens == total(engine.driven, "tokens")
 
         eventually(is_recorded)
         padding = total(engine.driven, "padding_tokens")
