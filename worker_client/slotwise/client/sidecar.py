@@ -12,7 +12,7 @@ from slotwise.client.call import CLOSING_S, Endpoint, LateError
 from slotwise.client.patience import Patience
 from slotwise.client.stream import Stream
 from slotwise.planner.core import Pipeline
-from slotwise.planner.errors import InputError, SlotwiseError, StepError, UnavailableError, WireError
+from slotwise.planner.errors import InputError, OutOfTurnError, SlotwiseError, StepError, UnavailableError
 from slotwise.planner.plan import Plan
 from slotwise.planner.requests.delta import Delta
 from slotwise.planner.requests.snapshot import take_snapshot
@@ -89,7 +89,7 @@ class Sidecar:
         except (UnavailableError, InputError) as error:
             self._lose(error)
 
-    def receive(self, delta: Delta) -> Plan | None:
+    def receive(self, delta: Delta, may_resync: bool = True) -> Plan | None:
         """The sidecar's plan, which the mirror takes in. None tells the caller to plan alone."""
         backlog, self._in_flight = self._in_flight, None
         if backlog is None:
@@ -101,6 +101,10 @@ class Sidecar:
         except StepError as error:
             refusal = error.with_traceback(None)
         except (UnavailableError, InputError) as error:
+            if isinstance(error, OutOfTurnError) and may_resync:
+                self._add_snapshot(backlog, delta.number)
+                self.send(delta)
+                return self.receive(delta, may_resync=False)
             self._lose(error)
             return None
         else:
@@ -129,8 +133,7 @@ class Sidecar:
         if backlog is not self._in_step:
             self._patience.waited_s = self._num_late = 0
             if number:
-                since = number if self._alone_since is None else self._alone_since
-                backlog.add(Message(SNAPSHOT, take_snapshot(self._mirror.state), self._waits(), since))
+                self._add_snapshot(backlog, number if self._alone_since is None else self._alone_since)
             self._in_step = backlog
         # Two answers for each step that is added, so that a prompt sidecar catches up with even the quickest worker.
         backlog.shorten(2, started + self._wait_s)
@@ -139,6 +142,9 @@ class Sidecar:
             raise backlog.failure
         if self._fallback:
             self._wait_s = max(self._wait_s - waited_s, 0)
+
+    def _add_snapshot(self, backlog: Backlog, first_uncounted: int) -> None:
+        backlog.add(Message(SNAPSHOT, take_snapshot(self._mirror.state), self._waits(), first_uncounted))
 
     def _await_plan(self, backlog: Backlog, delta: Delta) -> bytearray | None:
         started = time.monotonic()
@@ -152,7 +158,7 @@ class Sidecar:
         finally:
             self._patience.charge(started)
         if data is None:
-            raise WireError("is out of turn", "step")
+            raise OutOfTurnError("is out of turn even after a resync", "step")
         return data
 
     def _go_on_alone(self, backlog: Backlog, delta: Delta, unsent: bytearray | None) -> None:
