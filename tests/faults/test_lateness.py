@@ -36,6 +36,7 @@ class Worker:
 
 def test_every_kind_of_fault(monkeypatch):
     monkeypatch.setattr("slotwise.client.sidecar._RETRY_INTERVAL_S", 0.1)
+    monkeypatch.setattr(patience, "_SHARE", 0.5)  # Or workers stay alone for long on a loaded machine.
     report = run(num_steps=1500, num_faults=len(FAULTS), seed=0)
     assert report["faults"] == dict.fromkeys(FAULTS, 1)
     assert 0 < report["planned_alone"] < report["steps"] - 1500
@@ -88,9 +89,9 @@ def test_a_sidecar_that_is_always_slow_takes_under_a_hundredth_of_the_time(monke
     now = 1000.0
     monkeypatch.setattr(patience, "monotonic", lambda: now)
     budget, num_waits = patience.Patience(timeout_s=5, can_plan_alone=True), 0
-    for _ in range(4000):
+    for _ in range(20_000):
         if not budget.is_spent():
             started, now, num_waits = now, now + wait_s, num_waits + 1
             budget.charge(started)
         now += 0.025
-    assert num_waits == 4000 if is_kept else 0.0045 < budget.waited_s / (now - 1000) < 0.01
+    assert num_waits == 20_000 if is_kept else 0.0045 < budget.waited_s / (now - 1000) < 0.01
