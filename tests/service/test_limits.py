@@ -136,7 +136,7 @@ def test_an_http_body_and_its_nesting(capped):
 
 def test_a_body_without_end_is_refused_at_the_limit(capped):
     with socket.create_connection(("127.0.0.1", httpx.URL(capped.url).port), 60) as connection:
-        connection.sendall(b"POST /v1/plan HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % 2**40)
+        connection.sendall(b"POST /v1/plan HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % 2**40)
         connection.sendall(bytes(MAX_PLAIN_BYTES + MIB))
         assert connection.recv(12) == b"HTTP/1.1 413"
 
@@ -206,7 +206,7 @@ def test_a_stream_or_a_body_that_never_comes_gives_up_its_place(capped):
         socket.create_connection(("127.0.0.1", httpx.URL(capped.url).port), 12 * OPENING_S) as connection,
     ):
         stream = PlannerServiceStub(channel).Attach(iter(silence.get, None), timeout=12 * OPENING_S)
-        connection.sendall(b"POST /v1/plan HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{")
+        connection.sendall(b"POST /v1/plan HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
         assert (stream.code(), connection.recv(12)) == (grpc.StatusCode.CANCELLED, b"HTTP/1.1 400")
     silence.put(None)
 
@@ -218,7 +218,7 @@ def test_a_scrape_and_a_debug_request_that_are_never_read_hold_up_no_step(capped
         readers = [socket.create_connection(("127.0.0.1", httpx.URL(capped.url).port), 60) for _ in range(12)]
         for reader, path in zip(readers, [b"/metrics", b"/debug/workers", b"/debug"] * 4, strict=True):
             reader.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)
-            reader.sendall(b"GET %s HTTP/1.1\r\nHost: x\r\n\r\n" % path * 20)
+            reader.sendall(b"GET %s HTTP/1.1\r\nHost: localhost\r\n\r\n" % path * 20)
         assert {planner.plan(long).batches[0].num_tokens for _ in range(200)} == {8192}
         assert capped.scrape()["slotwise_tokens_total", "prefill"] >= 201 * 8192
         for reader in readers:
