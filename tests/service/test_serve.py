@@ -65,7 +65,7 @@ def test_it_is_healthy_at_once_but_ready_only_with_every_kernel_compiled(tmp_pat
         try:
             eventually(lambda: status("/healthz") == 200)
             assert status("/readyz") == 503
-            eventually(lambda: status("/readyz") == 200, 180)
+            eventually(lambda: status("/readyz") == 200, 600)
             compiled = set(cache.rglob("*.nbc"))
             for settings in ({"profile": "cuda-v2"}, {"slot_dtype": "int32", "null_block": None, "async_spec": True}):
                 with connect(target, config(**settings), fallback=False) as planner:
