@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
+from slotwise.client.readers import Readers, watched
 from slotwise.planner.config import Config
 from slotwise.planner.errors import ConfigError
 from slotwise.planner.format import Array, Format
@@ -44,6 +45,8 @@ class TorchBuffers:
     def __init__(self, config: Config, pin_memory: bool | None = None) -> None:
         self.config, layout = config, layout_of(config)
         self.pin_memory = torch.cuda.is_available() if pin_memory is None else pin_memory
+        has_device = self.pin_memory or (hasattr(torch, "accelerator") and torch.accelerator.is_available())
+        self._readers = Readers() if has_device else None
         self._kind, self._format = layout.batch_type, layout.batch_format
         # Slicing a tensor costs more than filling it, so views are kept: each array's, and each batch's together.
         self._views: list[tuple[int, Callable[..., Any]]] = []
@@ -60,14 +63,24 @@ class TorchBuffers:
             self._table_views = lru_cache(_MAX_VIEWS)(lambda rows: tuple(table[:rows] for table in tables))
 
     def load(self, batch: Batch) -> Any:
-        """Copy a batch in, before the next step is planned and after the last copy to the device has ended."""
+        """Copy a batch in, before the next step is planned. This waits for any copy of the last batch to a device."""
         if batch._format is not self._format:
             self._format = self._checked_format(batch)
+        if self._readers:
+            self._readers.wait()
         if self._tables:
             state = state_after(batch._state, batch._delta.number)
             for table in self._tables:
                 table.update(state)
         return self._tensors(self._loader.load(batch))
+
+    def record_use(self, device: torch.device | str) -> None:
+        """Say that the work queued so far on the device's current stream is the last to read this batch.
+
+        It is for reads that torch does not show, such as a graph's replay or a kernel that takes host addresses.
+        """
+        if self._readers:
+            self._readers.note_last_read(torch.device(device))
 
     def _checked_format(self, batch: Batch) -> Format:
         if batch._state is None or batch._state.config.model_dump() != self.config.model_dump():
@@ -76,7 +89,8 @@ class TorchBuffers:
 
     def _full(self, shape: tuple[int, int], pad: int, dtype: str) -> torch.Tensor:
         # The device is named because workers often make their accelerator torch's default.
-        return torch.full(shape, pad, dtype=getattr(torch, dtype), device="cpu", pin_memory=self.pin_memory)
+        tensor = torch.full(shape, pad, dtype=getattr(torch, dtype), device="cpu", pin_memory=self.pin_memory)
+        return watched(tensor, self._readers) if self._readers else tensor
 
     def _allocate(self, array: Array, shape: tuple[int, int], dtype: str) -> NDArray[Any]:
         tensor = self._full(shape, array.pad if isinstance(array.pad, int) else 0, dtype)
