@@ -154,3 +154,18 @@ def test_the_start_of_each_public_trace(name):
 
 def test_version_is_that_of_the_installed_package():
     assert slotwise("--version").stdout == f"slotwise {version('slotwise')}\n"
+
+
+@pytest.mark.parametrize("line", [b"1\n", b"[],"])
+def test_a_small_gzip_of_much_nonsense_is_refused_in_little_memory(tmp_path, line):
+    (tmp_path / "steps.gz").write_bytes(gzip.compress(line * 2**20) * 30)
+    process = subprocess.Popen([*SLOTWISE, "plan", tmp_path / "steps.gz"])
+    _, status, usage = os.wait4(process.pid, 0)
+    assert (os.waitstatus_to_exitcode(status), usage.ru_maxrss < 2**20) == (2, True)
+
+
+def test_the_gaps_of_a_config_with_thousands_of_rows_are_listed(tmp_path):
+    settings = {"num_blocks": 10**6, "max_num_seqs": 16384, "max_prefill_batch_size": 16384}
+    (tmp_path / "config.json").write_text(json.dumps(settings | {"max_num_batched_tokens": 2**22}))
+    report = json.loads(slotwise("buckets", "--config", tmp_path / "config.json", "--json").stdout)
+    assert any(gap["phase"] == "prefill" and gap["rows"][0] > 1000 for gap in report["uncovered"])

@@ -1,60 +1,108 @@
-"""Users' files as numbered lines of text."""
+"""Users' files as numbered lines of text, read as they are needed."""
 
-import codecs
 import gzip
+import io
 import json
 import logging
 import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from slotwise.planner.errors import FileError, InputError
 from slotwise.wire.plain import parse_json
 
-MAX_FILE_BYTES = 2**30
+MAX_LINES, MAX_LINE_LENGTH, MAX_TEXT_LENGTH = 2**26, 2**28, 2**27
+# Parsed, an empty object or list takes twenty times its size, so the length alone bounds too little.
+MAX_OBJECTS, MAX_LISTS = 2**18, 2**23
+_MAX_PIPED_BYTES = 2**30
 _GZIP_MAGIC = b"\x1f\x8b"
 
 Line = tuple[int, str]
 
 
-def read_text(path: Path) -> str:
-    """The text of a file, gzipped or not, in any Unicode encoding."""
+class Lines:
+    """The lines that are not blank, of a file in any Unicode encoding, gzipped or not. Each iteration reads it anew."""
+
+    def __init__(self, source: Path | bytes, name: object | None = None) -> None:
+        """A last line of JSON that is cut short is dropped, with one warning if the file has a `name`."""
+        self._source, self._name = source, name
+        if isinstance(source, Path) and not source.is_file():  # A pipe can be read only once.
+            with _reading(), source.open("rb") as pipe:
+                self._source = pipe.read(_MAX_PIPED_BYTES + 1)
+            if len(self._source) > _MAX_PIPED_BYTES:
+                raise FileError(f"is above the limit of {_MAX_PIPED_BYTES} bytes for a pipe; save it as a file")
+
+    def __iter__(self) -> Iterator[Line]:
+        num_filled = 0
+        with self._opened() as text:
+            for number, line in enumerate(iter(partial(text.readline, MAX_LINE_LENGTH + 1), ""), 1):
+                if number > MAX_LINES or len(line) > MAX_LINE_LENGTH:
+                    raise FileError(f"is past the limit of {MAX_LINES} lines of {MAX_LINE_LENGTH} characters", number)
+                if line.isspace():
+                    continue
+                # With no whole step before it there is nothing to keep, and it is more likely a slip of the hand.
+                if num_filled > 1 and line[-1] != "\n" and is_cut_short(line):
+                    return self._warn_of_cut(number)
+                num_filled += 1
+                yield number, line.rstrip("\n")
+        if not num_filled:
+            raise FileError("is empty")
+
+    def head(self, length: int) -> str:
+        with self._opened() as text:
+            return text.read(length)
+
+    def text(self) -> str:
+        if len(text := self.head(MAX_TEXT_LENGTH + 1)) > MAX_TEXT_LENGTH:
+            raise FileError(f"is above the limit of {MAX_TEXT_LENGTH} characters")
+        return text
+
+    def _warn_of_cut(self, number: int) -> None:
+        if self._name is not None:
+            logging.getLogger(__name__).warning("%s: line %d is cut short, and is left out", self._name, number)
+            self._name = None
+
+    @contextmanager
+    def _opened(self) -> Iterator[io.TextIOWrapper]:
+        source = self._source
+        with (
+            _reading(),
+            source.open("rb") if isinstance(source, Path) else io.BufferedReader(io.BytesIO(source)) as raw,
+        ):
+            data: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP_MAGIC) else raw
+            with io.TextIOWrapper(data, json.detect_encoding(data.peek(4)[:4]), "backslashreplace") as text:
+                yield text
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
     try:
-        with path.open("rb") as file:
-            source = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file
-            data = source.read(MAX_FILE_BYTES + 1)
+        yield
     except (OSError, EOFError, zlib.error) as error:
         raise FileError(f"cannot be read: {getattr(error, 'strerror', None) or error}") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise FileError(f"is above the limit of {MAX_FILE_BYTES} bytes")
-    # This decoder leaves out a last character that is cut short.
-    return codecs.getincrementaldecoder(json.detect_encoding(data))("backslashreplace").decode(data)
 
 
-def read_lines(path: Path) -> list[Line]:
-    return numbered_lines(read_text(path), path)
+def read_lines(path: Path) -> Lines:
+    return Lines(path, path)
 
 
-def numbered_lines(text: str, source: object | None) -> list[Line]:
-    """The lines that are not blank. A last line of JSON that is cut short is dropped, with a warning if `source`."""
-    # Not splitlines(), which also breaks at characters that a JSON string may hold.
-    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    filled = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
-    if not filled:
-        raise FileError("is empty")
-    # With no whole step before it there is nothing to keep, and it is more likely a slip in a file written by hand.
-    if len(filled) > 2 and is_cut_short(lines[-1]):
-        filled.pop()
-        if source is not None:
-            logging.getLogger(__name__).warning("%s: line %d is cut short, and is left out", source, len(lines))
-    return filled
+def read_text(path: Path) -> str:
+    return Lines(path).text()
+
+
+def _parsed(text: str) -> Any:
+    if len(text) > MAX_OBJECTS and (text.count("{") > MAX_OBJECTS or text.count("[") > MAX_LISTS):
+        raise InputError(f"opens more than the limit of {MAX_OBJECTS} objects or {MAX_LISTS} lists")
+    return parse_json(text)
 
 
 def json_objects(lines: Iterable[Line]) -> Iterator[tuple[int, dict[str, Any]]]:
     for number, line in lines:
         try:
-            value = parse_json(line)
+            value = _parsed(line)
         except InputError as error:
             problem = error.problem.replace("at line 1 column", "at column")
             raise FileError(f"{problem}; each line must be one JSON object, in UTF-8", number) from None
@@ -69,7 +117,7 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 def json_object(text: str) -> dict[str, Any]:
     try:
-        value = parse_json(text)
+        value = _parsed(text)
     except InputError as error:
         raise FileError(error) from None
     if not isinstance(value, dict):
@@ -80,7 +128,8 @@ def json_object(text: str) -> dict[str, Any]:
 def is_cut_short(line: str) -> bool:
     """As the last line is while a sidecar writes it, or after one was killed. Any other fault is the user's to see."""
     try:
-        parse_json(line)
+        _parsed(line)
     except InputError as error:
-        return line.startswith("{") and "EOF while parsing" in error.problem
+        # A cut inside a character leaves an escaped byte at the end.
+        return line.startswith("{") and ("EOF while parsing" in error.problem or line[-4:-2] == "\\x")
     return False

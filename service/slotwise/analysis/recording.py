@@ -1,12 +1,13 @@
 """Recordings: a header line, then one step a line."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from slotwise.analysis.files import Line, is_cut_short, json_objects, numbered_lines, read_text
+from slotwise.analysis.files import Line, is_cut_short, json_objects, read_lines
 from slotwise.analysis.split_sizes import ONE_LIST_SETTINGS, as_two_lists
 from slotwise.client import Config
 from slotwise.planner.cache_faults import CacheFaultError
@@ -27,9 +28,10 @@ class NumberedStep(NamedTuple):
 
 
 class Recording:
-    def __init__(self, lines: list[Line]) -> None:
+    def __init__(self, lines: Iterable[Line], num_steps: int | None = None) -> None:
+        """Steps that a live sidecar adds once they have been counted are left out."""
         self._header_line, header = next(json_objects(lines))
-        self._step_lines = lines[1:]
+        self._lines, self._num_steps = lines, num_steps
         if header.keys() - {"state"} != {"version", "config"} or not isinstance(header["config"], dict):
             problem = f'a recording starts with {{"version": {VERSION}, "config": {{...}}}}, but this has the keys '
             raise FileError(problem + brief(list(header)), self._header_line)
@@ -42,7 +44,9 @@ class Recording:
         self._state = header.get("state")
 
     def __len__(self) -> int:
-        return len(self._step_lines)
+        if self._num_steps is None:
+            self._num_steps = sum(1 for _ in self._lines) - 1
+        return self._num_steps
 
     def config(self, overrides: Mapping[str, Any] | None = None) -> Config:
         try:
@@ -64,7 +68,8 @@ class Recording:
             raise FileError(InputError(error.problem, field, error.req_id), self._header_line) from None
 
     def steps(self) -> Iterator[NumberedStep]:
-        for line, fields in json_objects(self._step_lines):
+        end = None if self._num_steps is None else 1 + self._num_steps
+        for line, fields in json_objects(islice(self._lines, 1, end)):
             with at_line(line):
                 step = Step.from_dict(fields)
             yield NumberedStep(line, fields, step)
@@ -95,9 +100,9 @@ def recordings_in(folder: Path) -> list[Path]:
 
 def read_if_begun(path: Path) -> Recording | None:
     """For a file in a sidecar's folder, which may not have its first step yet."""
-    text = read_text(path)
-    lines = numbered_lines(text, path) if text.strip() else []
-    if len(lines) > 2 or (len(lines) == 2 and not is_cut_short(lines[1][1])):
+    lines = read_lines(path)
+    first = [*islice(lines, 3)] if lines.head(2**16).strip() else []
+    if len(first) > 2 or (len(first) == 2 and not is_cut_short(first[1][1])):
         return Recording(lines)
     logging.getLogger(__name__).warning("%s: has no whole step, and is left out", path)
     return None

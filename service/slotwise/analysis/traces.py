@@ -3,7 +3,8 @@
 import csv
 import random
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Annotated, NamedTuple
 
 from pydantic import BaseModel, Field, ValidationError
@@ -43,7 +44,7 @@ class _MooncakeRow(BaseModel):
     hash_ids: tuple[int, ...] = ()
 
 
-def read_mooncake(lines: list[Line]) -> list[TraceRequest]:
+def read_mooncake(lines: Iterable[Line]) -> list[TraceRequest]:
     requests = []
     for number, fields in json_objects(lines):
         try:
@@ -59,13 +60,13 @@ def read_mooncake(lines: list[Line]) -> list[TraceRequest]:
     return _by_arrival(requests)
 
 
-def read_azure(lines: list[Line]) -> list[TraceRequest]:
+def read_azure(lines: Iterable[Line]) -> list[TraceRequest]:
     """Also reads BurstGPT's CSV, which has other column names and its times in seconds."""
     at, names = _find_header(lines)
     is_burstgpt = names is BURSTGPT_COLUMNS
     counted = [
         ((number, time), _tokens(prompt, names[1], int(not is_burstgpt), number), _tokens(output, names[2], 0, number))
-        for number, (time, prompt, output) in _csv_rows(lines[at:], names)
+        for number, (time, prompt, output) in _csv_rows(islice(lines, at, None), names)
     ]
     # BurstGPT lists a request that failed before it ran as one without tokens.
     rows = [row for row in counted if row[1]]
@@ -94,8 +95,8 @@ def builtin_trace(num_requests: int = 600) -> list[TraceRequest]:
     return requests
 
 
-def _find_header(lines: list[Line]) -> tuple[int, tuple[str, str, str]]:
-    for at, (_, text) in enumerate(lines[:_MAX_TITLE_LINES]):
+def _find_header(lines: Iterable[Line]) -> tuple[int, tuple[str, str, str]]:
+    for at, (_, text) in enumerate(islice(lines, _MAX_TITLE_LINES)):
         for names in (AZURE_COLUMNS, BURSTGPT_COLUMNS):
             if all(_column_key(name) in _column_key(text) for name in names):
                 return at, names
@@ -103,26 +104,32 @@ def _find_header(lines: list[Line]) -> tuple[int, tuple[str, str, str]]:
     raise FileError(f"is not JSON Lines, and as a CSV it needs a header with the columns {wanted}")
 
 
-def _csv_rows(lines: list[Line], names: tuple[str, ...]) -> Iterator[tuple[int, list[str]]]:
+def _csv_rows(lines: Iterable[Line], names: tuple[str, ...]) -> Iterator[tuple[int, list[str]]]:
     """The cells of the named columns in each row below the header, which comes first."""
     wanted = [_column_key(name) for name in names]
-    number, header_text = lines[0]
-    try:
-        delimiter = csv.Sniffer().sniff(header_text, ",;\t|").delimiter
-        rows = [(number, _cells(text, delimiter)) for number, text in lines]
-    except csv.Error as error:
-        raise FileError(f"is not CSV separated by commas, semicolons, tabs or bars: {error}") from None
-    header = [_column_key(cell) for cell in rows[0][1]]
+    rows = _split(iter(lines))
+    number, titles = next(rows)
+    header = [_column_key(cell) for cell in titles]
     for name, key in zip(names, wanted, strict=True):
         if header.count(key) != 1:
             raise FileError(f"needs exactly one column {name}", number)
     columns = [header.index(key) for key in wanted]
-    for number, cells in rows[1:]:
-        if not any(cells) or cells == rows[0][1]:
+    for number, cells in rows:
+        if not any(cells) or cells == titles:
             continue
         if len(cells) <= max(columns) or any(cells[len(header) :]):
             raise FileError(f"has {len(cells)} cells under a header of {len(header)}", number)
         yield number, [cells[column] for column in columns]
+
+
+def _split(lines: Iterator[Line]) -> Iterator[tuple[int, list[str]]]:
+    delimiter = ""
+    try:
+        for number, text in lines:
+            delimiter = delimiter or csv.Sniffer().sniff(text, ",;\t|").delimiter
+            yield number, _cells(text, delimiter)
+    except csv.Error as error:
+        raise FileError(f"is not CSV separated by commas, semicolons, tabs or bars: {error}") from None
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

@@ -1,6 +1,7 @@
 """What replay runs: a config and its steps, from a recording or from a simulated trace."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -76,9 +77,9 @@ def load_workload(path: Path | None, settings: dict[str, Any], limit: int | None
     return SimulatedWorkload(load[:limit], settings)
 
 
-def read_load(lines: list[Line]) -> Recording | list[TraceRequest]:
+def read_load(lines: Iterable[Line]) -> Recording | list[TraceRequest]:
     """The kind of file is told from its content."""
-    if not any(text.lstrip().startswith("{") for _, text in lines[:10]):
+    if not any(text.lstrip().startswith("{") for _, text in islice(lines, 10)):
         return read_azure(lines)
     _, first = next(json_objects(lines))
     return Recording(lines) if first.keys() & {"version", "config", "requests"} else read_mooncake(lines)

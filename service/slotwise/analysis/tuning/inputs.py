@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from slotwise.analysis.files import json_object, numbered_lines, read_text
+from slotwise.analysis.files import Lines, json_object, read_lines
 from slotwise.analysis.recording import Recording, overridden, read_if_begun, recordings_in
 from slotwise.analysis.simulator import size_to_trace
 from slotwise.analysis.traces import TraceRequest
@@ -20,6 +20,7 @@ from slotwise.analysis.workloads import RecordedWorkload, SimulatedWorkload, Wor
 from slotwise.planner.config import Config
 from slotwise.planner.errors import FileError, brief
 from slotwise.stats.shapes import IDENTITY, ShapeHistogram, read_shapes_document
+from slotwise.wire import MAX_PLAIN_BYTES
 
 logger = logging.getLogger(__name__)
 
@@ -59,12 +60,12 @@ def read_inputs(
             workers += _read_folder(Path(source), settings, two_lists)
             continue
         with naming(source):
-            text = download(source).decode(errors="backslashreplace") if is_url(source) else read_text(Path(source))
-            if is_url(source) or _HISTOGRAM.match(text):
-                histograms += [(source, _config_of(each, settings, two_lists), each) for each in _read_histograms(text)]
-            elif isinstance(load := read_load(numbered_lines(text, source)), Recording):
-                piped = None if Path(source).is_file() else text
-                workers.append([_recorded(Path(source), load, settings, two_lists, piped)])
+            lines = Lines(download(source)) if is_url(source) else read_lines(Path(source))
+            if is_url(source) or _HISTOGRAM.match(lines.head(MAX_PLAIN_BYTES)):
+                found = _read_histograms(lines.text())
+                histograms += [(source, _config_of(each, settings, two_lists), each) for each in found]
+            elif isinstance(load := read_load(lines), Recording):
+                workers.append([_recorded(Path(source), load, settings, two_lists)])
             elif len(load) < MIN_REQUESTS:
                 raise FileError(f"too little data to fit: {len(load)} requests, where {MIN_REQUESTS} are the least")
             else:
@@ -132,21 +133,20 @@ def _read_folder(folder: Path, settings: dict[str, Any], two_lists: bool | None)
     return list({parts[0].config.engine_id or identity: parts for identity, parts in by_length}.values())
 
 
-def _recorded(
-    path: Path, recording: Recording, settings: dict[str, Any], two_lists: bool | None, piped: str | None = None
-) -> Part:
-    """A pipe can be read only once. By the second time, a live sidecar may have added to a file or deleted it."""
-    num_lines, settings = 1 + len(recording), for_release(settings, two_lists, recording.config)
+def _recorded(path: Path, recording: Recording, settings: dict[str, Any], two_lists: bool | None) -> Part:
+    """By the time that it is run, a live sidecar may have deleted the file."""
+    settings, is_file = for_release(settings, two_lists, recording.config), path.is_file()
+    num_steps, piped = len(recording), None if is_file else recording
 
     def reopen(overrides: dict[str, Any]) -> Workload | None:
-        if not piped and not path.exists():
+        if is_file and not path.exists():
             logger.warning("%s: has been deleted meanwhile, and is left out", path)
             return None
-        lines = numbered_lines(piped or read_text(path), None)[:num_lines]
-        return RecordedWorkload(Recording(lines), settings | overrides, None)
+        again = Recording(Lines(path), num_steps) if piped is None else piped
+        return RecordedWorkload(again, settings | overrides, None)
 
     config = recording.config(settings)
-    return Part(str(path), config, "steps", len(recording), reopen, config.to_dict() == recording.config().to_dict())
+    return Part(str(path), config, "steps", num_steps, reopen, config.to_dict() == recording.config().to_dict())
 
 
 def _simulated(trace: list[TraceRequest], settings: dict[str, Any], overrides: dict[str, Any]) -> Workload:

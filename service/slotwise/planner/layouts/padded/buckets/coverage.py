@@ -1,9 +1,10 @@
 """The loads that a config allows and that no warmed bucket covers."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import NamedTuple
 
-from slotwise.planner.layouts.padded.buckets.lookup import prompt_shape
+from slotwise.planner.layouts.padded.buckets.lookup import missed_query, missed_rows
 from slotwise.planner.layouts.padded.settings import padded_settings_of
 from slotwise.planner.settings.bucketing import Bucket, ceil_div
 from slotwise.planner.settings.fields import Settings
@@ -57,18 +58,25 @@ def _greedy_group_gaps(config: Settings) -> Iterator[Gap]:
     if config.merged_prefill or config.prefill_grouping != "greedy":
         return
     settings, budget = padded_settings_of(config), config.max_num_batched_tokens
-    for rows in range(2, min(config.max_prefill_batch_size, config.max_num_seqs) + 1):
-        covered = max((query for count, query, _ in config.prompt_buckets if count >= rows), default=0)
-        padded_rows = prompt_shape(settings, rows, covered + 1, 0)[0]
-        if padded_rows > config.max_prefill_batch_size:
-            continue
-        queries = range(covered + 1, min(budget // padded_rows, _longest_request(config)) + 1)
+
+    @cache
+    def fitting(covered: int, longest: int) -> tuple[int, int]:
+        """The least and the greatest query that miss, and are rounded to at most `longest`."""
+        queries = range(covered + 1, min(longest, _longest_request(config)) + 1)
         lowest, highest = (
-            next((query for query in each if padded_rows * prompt_shape(settings, rows, query, 0)[1] <= budget), 0)
+            next((query for query in each if missed_query(settings, query) <= longest), 0)
             for each in (queries, reversed(queries))
         )
-        if lowest:
-            yield Gap("prefill", (rows, rows), (lowest, highest), (0, 0), False)
+        return lowest, highest
+
+    most_rows = min(config.max_prefill_batch_size, config.max_num_seqs)
+    by_query = [(rows, 0, query) for rows, query, _ in config.prompt_buckets]
+    for fewest, most, covered in _stairs(by_query, 0, most_rows):
+        for rows in range(max(fewest, 2), most + 1):
+            padded_rows = missed_rows(settings, rows)
+            queries = fitting(max(covered, 0), budget // padded_rows)
+            if queries[0] and padded_rows <= config.max_prefill_batch_size:
+                yield Gap("prefill", (rows, rows), queries, (0, 0), False)
 
 
 def _decode_gaps(config: Settings) -> Iterator[Gap]:

@@ -20,12 +20,20 @@ def prompt_shape(settings: PaddedSettings, rows: int, query: int, blocks: int) -
         return buckets[at, 0], buckets[at, 1], buckets[at, 2], True
     if not len(buckets):
         return rows, query, blocks, False
+    blocks = _rounded(blocks, _BLOCK_STEP, settings.max_context_blocks)
+    return missed_rows(settings, rows), missed_query(settings, query), blocks, False
+
+
+@kernel
+def missed_rows(settings: PaddedSettings, rows: int) -> int:
+    return _rounded(rows, _ROW_STEP, settings.max_num_seqs)
+
+
+@kernel
+def missed_query(settings: PaddedSettings, query: int) -> int:
     if settings.slice_size and query >= settings.slice_threshold:
-        query += -query % settings.slice_size
-    else:
-        query = _rounded(query, _QUERY_STEP, settings.max_num_batched_tokens)
-    rows = _rounded(rows, _ROW_STEP, settings.max_num_seqs)
-    return rows, query, _rounded(blocks, _BLOCK_STEP, settings.max_context_blocks), False
+        return query + -query % settings.slice_size
+    return _rounded(query, _QUERY_STEP, settings.max_num_batched_tokens)
 
 
 @kernel
