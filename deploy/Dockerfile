@@ -14,7 +14,7 @@ RUN python3 -m venv /opt/slotwise/venv \
     && install -d -m 1777 /run/slotwise
 
 ENV SLOTWISE_GRPC=unix:///run/slotwise/grpc.sock \
-    SLOTWISE_HTTP=0.0.0.0:9471 \
+    SLOTWISE_HTTP=[::]:9471 \
     SLOTWISE_LOG_FORMAT=json
 USER 65532:65532
 EXPOSE 9471

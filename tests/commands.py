@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -32,6 +33,14 @@ def eventually(condition, timeout_s=30, interval_s=0.05):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(interval_s)
     return result
+
+
+def children(pid):
+    found = []
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError):
+            found += [int(path.parent.name)] * (int(path.read_text().rpartition(")")[2].split()[1]) == pid)
+    return found
 
 
 def total(sidecar, name, *labels):

@@ -27,6 +27,8 @@ SLOW = [
     "paged/test_real_model.py",
     "planner/test_state_machine.py",
     "service/test_access.py",
+    "service/test_limits.py",
+    "service/test_memory.py",
     "service/test_record.py",
     "service/test_schema.py",
     "service/test_serve.py",

@@ -22,7 +22,7 @@ spec:
           args: [slotwise, serve] # No supervisor: here the kubelet's restarts harm nobody.
           env:
             - name: SLOTWISE_GRPC
-              value: 0.0.0.0:9470
+              value: "[::]:9470"
             - name: SLOTWISE_HTTP_TOKEN
               valueFrom:
                 secretKeyRef: {name: slotwise, key: http-token, optional: true}

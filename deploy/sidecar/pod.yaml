@@ -23,9 +23,10 @@ spec:
           ports:
             - {name: slotwise-http, containerPort: 9471}
           # Equal, or a Guaranteed pod would lose its class, and with it its pinned cores.
+          # No whole number, or the kubelet would pin this container too, and could refuse it half of a core's threads.
           resources:
-            requests: {cpu: "1", memory: 1Gi}
-            limits: {cpu: "1", memory: 1Gi}
+            requests: {cpu: 1500m, memory: 1Gi}
+            limits: {cpu: 1500m, memory: 1Gi}
           securityContext:
             runAsNonRoot: true
             runAsUser: 65532 # Or it would inherit the pod's, which is often root.

@@ -89,6 +89,9 @@ def test_a_guaranteed_pod_stays_guaranteed(cluster, clone):
     pod = pod_of(with_sidecar(clone, deployment(worker)))
     admitted = json.loads(cluster("create", "--dry-run=server", "--output=json", "-f-", manifest=pod))
     assert admitted["status"]["qosClass"] == "Guaranteed"
+    # The kubelet pins a whole number of CPUs, and under full-pcpus-only refuses one that is not whole cores.
+    (sidecar,) = (each for each in admitted["spec"]["initContainers"] if each["name"] == "slotwise")
+    assert sidecar["resources"]["requests"]["cpu"].endswith("m")
 
 
 def mounted_buckets(kubectl, name):

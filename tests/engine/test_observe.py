@@ -19,7 +19,7 @@ def settled_counts(engine):
     before, response = engine.metric(finished), engine.post("Rain", max_tokens=1).json()["id"]
 
     def is_recorded():
-        lines = [line for path in (engine.folder / "record").iterdir() for line in path.read_text().splitlines()]
+        lines = [line for path in (engine.folder / "record").glob("*.jsonl") for line in path.read_text().splitlines()]
         return any(response in line and '"requests":[]' in line for line in lines)
 
     eventually(lambda: engine.metric(finished) > before and is_recorded())
@@ -40,7 +40,7 @@ def test_tokens_equal_vllms_own_counts(engine):
 def test_padding_is_that_of_vllms_dispatcher_and_the_recording_replays_to_the_same_totals(engine):
     assert engine.complete(prompt_ids()[:3]) == expected()[:3]
     settled_counts(engine)
-    (path,), samples = (engine.folder / "record").iterdir(), engine.observed.scrape()
+    (path,), samples = (engine.folder / "record").glob("*.jsonl"), engine.observed.scrape()
     assert total(engine.observed, "observed_steps") == total(engine.observed, "observed_steps", "counted")
     recording = Recording(read_lines(path))
     config = recording.config()

@@ -60,7 +60,7 @@ def run_vllm(config, trace):
 # With room to spare, arrivals decide nearly everything. Only a tight cache tries the rules.
 @pytest.mark.parametrize("settings", [{}, {"num_blocks": 1200, "max_num_batched_tokens": 512}], ids=["roomy", "tight"])
 def test_steps_and_rows_agree_with_vllm_within_5_percent(settings):
-    trace = read_azure(read_lines(TRACE)[:501])
+    trace = read_azure(list(read_lines(TRACE))[:501])
     assert len(trace) == 500
     config = size_to_trace(settings, trace)
     simulator = Simulator(config, trace)

@@ -56,7 +56,7 @@ def test_vllm_starts_with_the_tuned_line_and_pads_as_the_report_said(vllm_cache,
 
         # Concurrent calls also make batches that the fit never saw. There vLLM's own dispatcher is the judge.
         assert engine.complete(prompt_ids()) == expected()
-        (path,) = (engine.folder / "record").iterdir()
+        (path,) = (engine.folder / "record").glob("*.jsonl")
 
         def is_recorded():
             steps = Recording(read_lines(path)).steps()

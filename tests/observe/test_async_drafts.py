@@ -84,7 +84,7 @@ def test_counts_are_those_of_a_worker_that_knows_the_rejections_and_the_recordin
     true = totals(settings, [fields for fields, _ in steps])
     require_agreement(true, samples)
     assert true.kv_blocks["decode"] < uncorrected(settings, steps).kv_blocks["decode"]
-    (path,) = tmp_path.iterdir()
+    (path,) = tmp_path.glob("*.jsonl")
     report = json.loads(slotwise("replay", path, "--target", "embedded", "--json").stdout)
     assert (report["kv_blocks"], report["tokens"]) == (true.kv_blocks, true.tokens)
 

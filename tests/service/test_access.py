@@ -1,9 +1,11 @@
 """Who can reach a sidecar: socket permissions, TLS and the HTTP token. Also how it logs."""
 
 import json
+import socket
 import stat
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import grpc
@@ -15,6 +17,7 @@ from fastapi.testclient import TestClient
 from slotwise.analysis.local_sidecar import local_sidecar
 from slotwise.client import ConfigError, UnavailableError, connect
 from slotwise.server.address import is_loopback
+from slotwise.server.connections import MAX_CONNECTIONS
 from slotwise.server.http import make_app
 from slotwise.server.options import Options
 from slotwise.server.service import Service
@@ -154,3 +157,11 @@ def test_bad_flags_are_named(pems, monkeypatch, flags, said):
     monkeypatch.chdir(pems)
     result = slotwise("serve", "--grpc", "127.0.0.1:0", "--http", "127.0.0.1:0", *flags.split())
     assert (result.returncode, said in result.stderr) == (2, True)
+
+
+def test_idle_connections_do_not_fail_a_health_check(sidecar):
+    with ExitStack() as idle:
+        for index in range(MAX_CONNECTIONS + 300):
+            connection = idle.enter_context(socket.create_connection(("127.0.0.1", httpx.URL(sidecar.url).port), 60))
+            connection.sendall(b"GET /healthz HTTP/1.1\r\n" * (index % 2))
+        assert httpx.get(f"{sidecar.url}/healthz", trust_env=False, timeout=60).status_code == 200

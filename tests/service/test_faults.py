@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from slotwise.analysis.checking import faults_by_line
-from slotwise.analysis.files import numbered_lines
+from slotwise.analysis.files import Lines
 from slotwise.analysis.local_sidecar import local_sidecar
 from slotwise.analysis.recording import Recording
 from slotwise.client import CacheFault, CacheFaultError, connect
@@ -19,6 +19,7 @@ from slotwise.server import evidence
 from slotwise.server.debug import Debug
 from slotwise.server.fault_log import KINDS, LOG_BURST, LOG_INTERVAL_S, NUM_FIRST_KEPT, FaultLog
 from slotwise.server.groups import Fleet
+from slotwise.server.memory import Memory
 from slotwise.vllm.observe.observer import Observer
 from tests.cases import config, known, new, step
 from tests.commands import eventually, slotwise, total
@@ -53,7 +54,7 @@ CASES = {
 
 
 def faults_in(data):
-    return [fault for _, faults in faults_by_line(Recording(numbered_lines(data.decode(), None))) for fault in faults]
+    return [fault for _, faults in faults_by_line(Recording(Lines(data))) for fault in faults]
 
 
 def faults_and_evidence(settings, *steps):
@@ -63,7 +64,8 @@ def faults_and_evidence(settings, *steps):
     with pytest.raises(CacheFaultError) as raised:
         pipeline.plan(delta := pipeline.resolve(steps[-1]))
     return [
-        (fault, evidence.evidence_of(fault, delta, pipeline.config, pipeline.state)) for fault in raised.value.faults
+        (fault, evidence.evidence_of(fault, delta, pipeline.config, pipeline.state, Memory(2**40)))
+        for fault in raised.value.faults
     ]
 
 
@@ -187,6 +189,6 @@ def test_an_observed_engines_fault_is_found_again_in_a_file_that_begins_after_th
         eventually(lambda: total(sidecar, "recorded_steps", "written") == len(steps))
         observer.close()
         kept = httpx.get(f"{sidecar.url}/debug/faults/1", trust_env=False).content
-    first, *later = (faults_in(path.read_bytes()) for path in sorted(tmp_path.iterdir()))
+    first, *later = (faults_in(path.read_bytes()) for path in sorted(tmp_path.glob("*.jsonl")))
     assert (first, [fault for faults in later for fault in faults]) == ([], [FAULT._replace(step=100)])
     assert faults_in(kept) == [FAULT._replace(step=100)]

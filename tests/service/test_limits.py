@@ -43,7 +43,9 @@ def status(sidecar, name):
 def capped():
     """Past a cap the kernel fails its allocations or kills it. A worker stays attached, and must not notice."""
     with (
-        local_sidecar("--max-workers", str(MAX_WORKERS), MALLOC_ARENA_MAX="2") as sidecar,
+        local_sidecar(
+            "--max-workers", str(MAX_WORKERS), "--max-memory-bytes", str(2**35), MALLOC_ARENA_MAX="2"
+        ) as sidecar,
         connect(sidecar.target, config(), fallback=False, timeout_s=60) as neighbour,
     ):
         # Untouched block tables and their links count here, though they take no memory.

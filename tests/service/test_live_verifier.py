@@ -6,6 +6,7 @@ from slotwise.analysis.local_sidecar import local_sidecar
 from slotwise.client import Step, connect
 from slotwise.planner.core import Pipeline
 from slotwise.server.live_verifier import MAX_BACKLOG, LiveVerifier
+from slotwise.server.memory import Memory
 from slotwise.server.side_process import Feed
 from tests.commands import eventually
 from tests.streams import load_stream
@@ -13,7 +14,7 @@ from tests.streams import load_stream
 
 @pytest.fixture
 def verifier():
-    verifier = LiveVerifier()
+    verifier = LiveVerifier(Memory(2**40))
     yield verifier
     verifier.stop()
 

@@ -88,7 +88,7 @@ def test_a_recording_of_an_observed_engine_replays_to_the_same_totals_after_a_ki
         sidecar.process.kill()
     observer.close()
     eventually(lambda: not any(map(is_running, children)))
-    (path,), tally = tmp_path.iterdir(), Tally()
+    (path,), tally = tmp_path.glob("*.jsonl"), Tally()
     for plan, _ in replayed(path):
         tally.add(plan.stats())
     require_agreement(tally, samples)
@@ -129,8 +129,10 @@ def test_a_full_disk_drops_steps_from_the_recording_only_and_leaves_whole_files(
         assert (planner.attached, samples[DROPPED] > 10) == (True, True)
         limit_files_to(resource.RLIM_INFINITY)
         eventually(lambda: batch(planner, known("a", 1, 1)) and sidecar.scrape()[WRITTEN] > samples[WRITTEN])
-    assert {path.stat().st_mode & 0o777 for path in (tmp_path / "new").iterdir()} == {0o600}
-    first, *_, last = ([plan.batches[0] for plan, _ in replayed(path)] for path in sorted((tmp_path / "new").iterdir()))
+    assert {path.stat().st_mode & 0o777 for path in (tmp_path / "new").glob("*.jsonl")} == {0o600}
+    first, *_, last = (
+        [plan.batches[0] for plan, _ in replayed(path)] for path in sorted((tmp_path / "new").glob("*.jsonl"))
+    )
     assert (first[0].slot_mapping.tolist(), last[0].slot_mapping.tolist()) == ([[4, -1]], [[5]])
 
 
@@ -164,7 +166,9 @@ def test_a_recorder_that_dies_is_replaced_and_a_signal_to_it_alone_is_not_heeded
         assert eventually(lambda: (now := sidecar.scrape())[WRITTEN] == 2 and now)[DROPPED] == 2
         sidecar.process.terminate()
         assert (sidecar.process.wait(60), sidecar.log.read_text().count("the recorder has died")) == (0, 1)
-    slots = [[plan.batches[0].slot_mapping.item() for plan, _ in replayed(path)] for path in sorted(tmp_path.iterdir())]
+    slots = [
+        [plan.batches[0].slot_mapping.item() for plan, _ in replayed(path)] for path in sorted(tmp_path.glob("*.jsonl"))
+    ]
     assert slots == [[4], [7]]
 
 
@@ -173,7 +177,7 @@ def test_a_users_copy_of_a_recording_is_kept_and_a_later_recorder_keeps_the_boun
     first.close(old := first.create(1, bytes(60)))
     copy = shutil.copy(old, old.with_stem(old.stem + "-incident"))
     second.close(newer := second.create(1, bytes(60)))
-    assert set(tmp_path.iterdir()) == {copy, newer}
+    assert set(tmp_path.glob("*.jsonl")) == {copy, newer}
 
 
 def test_recording_goes_on_after_the_folder_is_cleared_away(tmp_path):
@@ -202,3 +206,12 @@ def test_steps_that_are_not_written_by_the_end_are_counted_in_the_log(tmp_path):
         sidecar.process.terminate()
         assert sidecar.process.wait(60) == 0
         assert "recorder is stopped with 3 steps still to do" in sidecar.log.read_text()
+
+
+def test_a_second_sidecar_cannot_record_to_the_same_folder(tmp_path):
+    with local_sidecar("--record", str(tmp_path)):
+        second = slotwise("serve", "--grpc", "127.0.0.1:0", "--http", "127.0.0.1:0", "--record", tmp_path)
+        assert (second.returncode, "another sidecar records to" in second.stderr) == (2, True)
+        shutil.rmtree(tmp_path)
+        tmp_path.mkdir()
+        eventually((tmp_path / ".slotwise.lock").exists)

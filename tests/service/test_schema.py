@@ -20,4 +20,4 @@ def test_no_request_gets_a_server_error(tmp_path, monkeypatch):
         samples, log = sidecar.scrape(), sidecar.log.read_text()
     assert (result.returncode, "Traceback" in log) == (0, False), result.stdout + log
     assert re.search(r"Tested: 8\b", result.stdout), result.stdout
-    assert (samples["slotwise_refusals_total",] > 10, samples["slotwise_planning_seconds_count",] > 1) == (True, True)
+    assert (samples["slotwise_refusals_total",] > 10, samples["slotwise_stateless_plans_total",] > 0) == (True, True)

@@ -1,15 +1,24 @@
 """`Plan` over gRPC and `POST /v1/plan`."""
 
 import json
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
 
 import grpc
+import httpx
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_status import rpc_status
 
+from slotwise.analysis.local_sidecar import local_sidecar
+from slotwise.client import connect
 from slotwise.v1 import planner_pb2 as pb
 from slotwise.v1.planner_pb2_grpc import PlannerServiceStub
-from tests.cases import embedded, known, new, step
+from tests.cases import batch, config, embedded, known, new, step
+from tests.commands import children, total
 
 CONFIG = {"num_blocks": 64, "kv_groups": [{"block_size": 4}], "max_num_seqs": 8, "max_model_len": 128}
 CYCLE = [new("A", 8, 0, 8, [1, 2]), new("B", 4, 6, 1, [3, 4]), new("C", 20, 8, 8, [5, 6, 7, 8])]
@@ -111,3 +120,35 @@ def test_an_http_refusal_is_typed(http, body, status, error):
     response = http.post("/v1/plan", content=body if isinstance(body, bytes) else json.dumps(body))
     assert response.status_code == status
     assert response.json()["error"].items() >= error.items()
+
+
+def test_a_call_is_not_the_fleets_load(sidecar, http):
+    before = total(sidecar, "tokens")
+    assert http.post("/v1/plan", json={"config": CONFIG, "requests": CYCLE}).status_code == 200
+    assert total(sidecar, "tokens") == before
+
+
+def test_a_small_call_with_a_huge_answer_is_refused(http):
+    settings = {"profile": "gaudi", "num_blocks": 2, "prompt_buckets": [[1, 2**23, 2**22]]}
+    error = http.post("/v1/plan", json={"config": settings, "requests": [new("a", 1, 0, 1, [1])]}).json()["error"]
+    assert "above the limit of 8388608 for one call" in error["message"]
+
+
+def test_a_call_that_never_ends_holds_up_no_worker_and_its_process_is_replaced():
+    with local_sidecar() as sidecar, ThreadPoolExecutor(1) as pool:
+        call = partial(httpx.post, f"{sidecar.url}/v1/plan", json={"config": CONFIG}, trust_env=False, timeout=120)
+        assert call().status_code == 200
+        (child,) = (each for each in children(sidecar.process.pid) if b"spawn_main" in command_of(each))
+        os.kill(child, signal.SIGSTOP)
+        try:
+            pending = pool.submit(call)
+            with connect(sidecar.target, config(), fallback=False, timeout_s=60) as planner:
+                assert batch(planner, new("a", 1, 0, 1, [1]))["slot_mapping"] == [[4]]
+            assert not pending.done()
+        finally:
+            os.kill(child, signal.SIGKILL)
+        assert (pending.result().status_code, call().status_code) == (503, 200)
+
+
+def command_of(pid):
+    return Path(f"/proc/{pid}/cmdline").read_bytes()

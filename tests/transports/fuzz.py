@@ -19,6 +19,7 @@ from slotwise.client.buffers import TorchBuffers
 from slotwise.planner.core import Pipeline
 from slotwise.planner.requests.snapshot import restore_snapshot, take_snapshot
 from slotwise.server.attachment import Attachment
+from slotwise.server.memory import Memory
 from slotwise.server.metrics import Metrics
 from slotwise.server.shared_memory import answer_messages
 from slotwise.server.workers import Sinks
@@ -53,7 +54,7 @@ class Served:
 
     def __init__(self, config):
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self.attachment = Attachment(1, "", config, Sinks(Metrics(), None, None))
+        self.attachment = Attachment(1, "", config, Sinks(Metrics(), Memory(2**40), None, None))
         with sealed_memfd(max_request_bytes(config) + max_plan_bytes(config)) as memfd:
             self.link, far = (Link(end, memfd, max_request_bytes(config), end is ours) for end in (ours, theirs))
         self.pool = ThreadPoolExecutor(1)

@@ -26,7 +26,7 @@ def histogram_of(path):
 
 
 def num_steps(path):
-    return len(read_lines(path)) - 1
+    return len(Recording(read_lines(path)))
 
 
 @contextmanager
@@ -88,11 +88,11 @@ def test_a_sidecars_url_and_its_recordings_give_the_steps_that_it_planned(tmp_pa
             for _, _, step in recording.steps():
                 planner.plan(step)
         eventually(lambda: f'"steps":{len(recording)},' in httpx.get(url, headers=headers, trust_env=False).text)
-        eventually(lambda: sum(each.read_text().count("\n") - 1 for each in folder.iterdir()) == len(recording))
+        eventually(lambda: sum(each.read_text().count("\n") - 1 for each in folder.glob("*.jsonl")) == len(recording))
         report = tuned(url, "--out", tmp_path / "live", **token)
         both = tuned(f"{sidecar.url}/debug", stored, "--out", tmp_path / "both", **token)
 
-    assert len(list(folder.iterdir())) > 1
+    assert len(list(folder.glob("*.jsonl"))) > 1
     assert histogram_of(folder).to_dict() == histogram_of(path).to_dict()
     assert report["after"] == tuned(stored, "--out", tmp_path / "from-file")["after"]
     assert (report["steps"], both["steps"]["fitted"]) == ({"fitted": len(recording), "unseen": 0}, 2 * len(recording))

@@ -468,18 +468,20 @@ class Open(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ..., config_json: _Optional[str] = ..., wants_shared_memory: bool = ..., alone_since: _Optional[int] = ...) -> None: ...
 
 class AttachResponse(_message.Message):
-    __slots__ = ("opened", "plan", "resync", "restored", "refusal")
+    __slots__ = ("opened", "plan", "resync", "restored", "refusal", "unavailable")
     OPENED_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
     RESYNC_FIELD_NUMBER: _ClassVar[int]
     RESTORED_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    UNAVAILABLE_FIELD_NUMBER: _ClassVar[int]
     opened: Opened
     plan: bytes
     resync: Resync
     restored: Restored
     refusal: Refusal
-    def __init__(self, opened: _Optional[_Union[Opened, _Mapping]] = ..., plan: _Optional[bytes] = ..., resync: _Optional[_Union[Resync, _Mapping]] = ..., restored: _Optional[_Union[Restored, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ...) -> None: ...
+    unavailable: str
+    def __init__(self, opened: _Optional[_Union[Opened, _Mapping]] = ..., plan: _Optional[bytes] = ..., resync: _Optional[_Union[Resync, _Mapping]] = ..., restored: _Optional[_Union[Restored, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., unavailable: _Optional[str] = ...) -> None: ...
 
 class Opened(_message.Message):
     __slots__ = ("warnings", "shared_memory", "protocol_version")

@@ -25,7 +25,8 @@ HEADER_WORDS = 16  # A cache line.
 HEADER_BYTES = 4 * HEADER_WORDS
 STEP, SNAPSHOT, PLAN, RESPONSE = range(1, 5)  # A response is a serialised AttachResponse.
 # What `collect` returns in place of a length.
-NOTHING_YET, GARBLED = -1, -2
+NOTHING_YET, GARBLED, TOO_LONG = -1, -2, -3
+_ANY_LENGTH = 2**32
 
 _sched_yield: Any = types.ExternalFunction("sched_yield", types.intc())
 _clock_gettime: Any = types.ExternalFunction("clock_gettime", types.intc(types.intc, types.intp))
@@ -59,20 +60,23 @@ def wake_peer(boxes_address: int, doorbell: int) -> None:
 
 def collect_message(boxes_address: int, spin_ns: int) -> int:
     """An entry point."""
-    return _collect(view(Boxes, boxes_address), spin_ns)
+    return _collect(view(Boxes, boxes_address), spin_ns, _ANY_LENGTH)
 
 
-def answer_message(boxes_address: int, doorbell: int, spin_ns: int, entry_address: int) -> tuple[int, int, int, int]:
+def answer_message(
+    boxes_address: int, doorbell: int, spin_ns: int, entry_address: int, max_length: int
+) -> tuple[int, int, int, int]:
     """An entry point: the sidecar waits for a message, and answers a step without Python or its lock.
 
     Returns the message's length, or NOTHING_YET if the doorbell closed or a signal came. Then the nanoseconds waited,
     and for a step the outcome of planning it and the nanoseconds of that. A plan that fits the outbox has been sent.
+    A message above `max_length` gives TOO_LONG, and stays for the next call.
     """
     boxes, entry = view(Boxes, boxes_address), view(Entry, entry_address)
     private, started = address_of(boxes.private), _now(boxes)
-    length = _collect(boxes, spin_ns)
+    length = _collect(boxes, spin_ns, max_length)
     while length == NOTHING_YET and _recv(doorbell, private + _RING, 1, 0) > 0:
-        length = _collect(boxes, _SPIN_AFTER_RING_NS)
+        length = _collect(boxes, _SPIN_AFTER_RING_NS, max_length)
     arrived = _now(boxes)
     if length < 0 or boxes.private[KIND] != STEP:
         return length, arrived - started, 0, 0
@@ -100,7 +104,7 @@ def _post(boxes: Boxes, doorbell: int, kind: int, address: int, length: int) -> 
 
 
 @kernel
-def _collect(boxes: Boxes, spin_ns: int) -> int:
+def _collect(boxes: Boxes, spin_ns: int, max_length: int) -> int:
     """Copy the next message and its header to `private`, and return its length.
 
     After NOTHING_YET the peer will ring. Waking from sleep takes longer than planning does, hence the spin.
@@ -125,6 +129,9 @@ def _collect(boxes: Boxes, spin_ns: int) -> int:
     length, message = int(private[LENGTH]), address_of(private) + HEADER_BYTES
     if length > 4 * len(private) - HEADER_BYTES:
         return GARBLED
+    if length > max_length:
+        private[SEQUENCE] -= 1
+        return TOO_LONG
     copy_bytes(message, address_of(inbox) + HEADER_BYTES, length)
     return length if _checksum(message, length) == private[CHECKSUM] else GARBLED
 

@@ -19,6 +19,7 @@ from slotwise.wire.mailbox import (
     GARBLED,
     HEADER_BYTES,
     KIND,
+    LENGTH,
     NOTHING_YET,
     NUM_LATE,
     WAITED_US,
@@ -94,6 +95,11 @@ class Link:
         """The same for the private copy of a message."""
         if length > _KEPT_BYTES:
             self._own.madvise(mmap.MADV_DONTNEED, _KEPT_BYTES)
+
+    @property
+    def announced_length(self) -> int:
+        """Of the message whose header was collected last."""
+        return self._header[LENGTH]
 
     def await_ring(self) -> None:
         if not self.doorbell.recv(1):

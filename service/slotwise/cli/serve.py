@@ -24,6 +24,9 @@ def serve(
     record_bytes: Annotated[int, flag("record-bytes", "Past this, the oldest recordings go.", min=2**16)] = 2**30,
     max_workers: Annotated[int, flag("max-workers", "Workers that may attach at once.", min=1, max=4096)] = 128,
     max_worker_bytes: Annotated[int, flag("max-worker-bytes", "Refuse a config that could need more.", min=1)] = 2**32,
+    max_memory_bytes: Annotated[
+        int | None, flag("max-memory-bytes", "For all its processes. Default: the cgroup's limit.", min=2**28)
+    ] = None,
     socket_mode: Annotated[str, flag("socket-mode", "The Unix socket's permissions, in octal.")] = "660",
     tls_cert: Annotated[Path | None, flag("tls-cert", "A PEM certificate chain, for gRPC over TLS.")] = None,
     tls_key: Annotated[Path | None, flag("tls-key", "Its private key.")] = None,
@@ -51,6 +54,7 @@ def serve(
             record_bytes=record_bytes,
             max_workers=max_workers,
             max_worker_bytes=max_worker_bytes,
+            max_memory_bytes=max_memory_bytes,
             socket_mode=int(socket_mode, 8),
             tls_cert=tls_cert,
             tls_key=tls_key,

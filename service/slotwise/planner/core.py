@@ -48,6 +48,7 @@ class Pipeline:
         self.entry = Pinned(Entry(function, self._work.address, self._rules.address, work.out.data.ctypes.data))
         # Memoryviews are quicker to index than arrays.
         self._out, self._starts, self._num_batches = work.out.data.data, work.out.starts.data, work.out.num_batches.data
+        self._room = work.out.room.data
         self._run, self._complete, self._follow = (
             compiled(_run, releases_gil=True),
             compiled(complete_step),
@@ -106,6 +107,10 @@ class Pipeline:
         unguarded = [index for index, group in enumerate(self.config.kv_groups) if not group.guarded]
         problem = "KV group {} is not guarded, so faults across steps in its blocks go unseen"
         return *self.layout.warnings, *map(problem.format, unguarded)
+
+    def set_room(self, num_bytes: int) -> None:
+        """A step whose plan is larger raises NoRoomError. At first there is room for any."""
+        self._room[0] = num_bytes
 
     def restore(self, snapshot: bytes | bytearray) -> None:
         restore_snapshot(self.state, snapshot)

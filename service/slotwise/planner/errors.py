@@ -36,6 +36,14 @@ class StepError(InputError):
     """A step cannot be planned."""
 
 
+class NoRoomError(StepError):
+    """A plan needs more bytes than its pipeline has been given room for."""
+
+    def __init__(self, num_bytes: int) -> None:
+        super().__init__(f"would make a plan of {num_bytes} bytes or more", "requests")
+        self.num_bytes = num_bytes
+
+
 class WireError(InputError):
     """Bytes are short or garbled."""
 

@@ -6,16 +6,17 @@ from typing import Any
 
 from slotwise.planner.cache_faults import CacheFaultError
 from slotwise.planner.config import Config
-from slotwise.planner.errors import OutOfTurnError, StepError
+from slotwise.planner.errors import NoRoomError, OutOfTurnError, StepError
 from slotwise.planner.plan import Plan
 from slotwise.planner.requests.delta import Delta
 from slotwise.planner.requests.snapshot import restore_snapshot
+from slotwise.server.claims import first_touch_bytes
 from slotwise.server.side_process import Feed
 from slotwise.server.workers import Sinks, Worker
 from slotwise.v1 import planner_pb2 as pb
 from slotwise.wire.mailbox import Waits
 
-_PLANS_KEPT = 3
+_PLANS_KEPT, _LARGEST_KEPT = 3, 2**19
 
 
 class Attachment(Worker):
@@ -34,15 +35,18 @@ class Attachment(Worker):
     def plan(self, step: bytearray) -> pb.AttachResponse:
         started = time.perf_counter()
         outcome = self.pipeline.run(step)
-        refusal = self.take(step, outcome, time.perf_counter() - started)
-        return pb.AttachResponse(plan=self.pipeline.plan_bytes(outcome)) if refusal is None else refusal
+        answer = self.take(step, outcome, time.perf_counter() - started)
+        return pb.AttachResponse(plan=self.pipeline.plan_bytes(outcome)) if answer is None else answer
 
     def take(self, step: bytearray, outcome: int, seconds: float) -> pb.AttachResponse | None:
-        """A step that the pipeline has just run. Returns the answer, unless that is a plan."""
+        """A step that the pipeline has just run. Returns the answer, unless that is the plan of this outcome."""
         try:
             self.pipeline.require_planned(step, outcome)
         except OutOfTurnError:
             return pb.AttachResponse(resync=pb.Resync(expected_step=self.num_steps))
+        except NoRoomError as error:
+            self.claims.make_room(error)
+            return self.plan(step)
         except StepError as error:
             if isinstance(error, CacheFaultError):
                 pipeline = self.pipeline
@@ -52,6 +56,8 @@ class Attachment(Worker):
         return None
 
     def restore(self, snapshot: bytes | bytearray) -> pb.AttachResponse:
+        num_reqs = min(self.config.max_tracked_requests, len(snapshot) // 16)
+        self.claims.add(first_touch_bytes(self.config, num_reqs), "a snapshot")
         restore_snapshot(self.pipeline.state, snapshot)
         self.num_counted = self.num_steps
         num_alone, self.alone_since = 0 if self.alone_since is None else self.num_steps - self.alone_since, None
@@ -75,7 +81,8 @@ class Attachment(Worker):
             return
         (step, outcome, seconds), self._uncounted = self._uncounted, None
         plan = self.pipeline.result(step, outcome)
-        self._last_plans.append(plan)
+        if outcome <= _LARGEST_KEPT:
+            self._last_plans.append(plan)
         if self._verifying:
             self._verifying.offer(bytes(step), bytes(plan), self.pipeline.state)
         self._count(self.num_steps - 1, step, plan.stats(), seconds)

@@ -1,27 +1,26 @@
 """The gRPC calls: `Plan`, `Attach` and `Observe`."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, closing
 from functools import partial
 from itertools import chain
 from typing import Any
 
 import grpc
-from google.protobuf.message import DecodeError
 
 from slotwise.planner.config import Config
 from slotwise.planner.errors import ConfigError, InputError, SlotwiseError, UnavailableError, WireError
 from slotwise.server.attachment import Attachment
-from slotwise.server.bounded_json import check_size, parse_bounded
+from slotwise.server.claims import RECEIVING
 from slotwise.server.observation import Observation
 from slotwise.server.service import Service
 from slotwise.server.shared_memory import make_offer
+from slotwise.server.stateless import CALLS_AT_ONCE
 from slotwise.server.statuses import grpc_status
 from slotwise.server.unobserved import read_unobserved
 from slotwise.v1 import planner_pb2 as pb
 from slotwise.wire import PROTOCOL_VERSION
-from slotwise.wire.plain import request_to_dict, to_response
 from slotwise.wire.refusals import Response, to_refusal
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["PlannerService"].full_name
@@ -34,25 +33,29 @@ class Calls:
     def __init__(self, service: Service, socket_path: str | None) -> None:
         self._service = service
         self._socket_path = socket_path
+        self._stateless_calls = threading.Semaphore(CALLS_AT_ONCE)
 
     def handler(self) -> grpc.GenericRpcHandler:
-        """Not the generated one, which would parse a `Plan` call before its size could be checked."""
+        """Not the generated one, which would read and parse a `Plan` call before it could be refused."""
         attach = partial(self._stream, pb.AttachResponse, self._attach)
         observe = partial(self._stream, pb.ObserveResponse, self._observe)
         stream = grpc.stream_stream_rpc_method_handler
         methods: dict[str, Any] = {
-            "Plan": grpc.unary_unary_rpc_method_handler(self._plan),
+            "Plan": grpc.stream_unary_rpc_method_handler(self._plan),
             "Attach": stream(attach, pb.AttachRequest.FromString, pb.AttachResponse.SerializeToString),
             "Observe": stream(observe, pb.ObserveRequest.FromString, pb.ObserveResponse.SerializeToString),
         }
         return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)
 
-    def _plan(self, request: bytes, context: grpc.ServicerContext) -> bytes:
+    def _receiving(self, is_standing: bool = False) -> AbstractContextManager[None]:
+        return self._service.memory.claim(RECEIVING * self._service.message_limit, "a gRPC message", is_standing)
+
+    def _plan(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
         try:
-            check_size(request, "PlanRequest")
-            with self._service.one_call_at_a_time:
-                body = request_to_dict(_parse_plan_request(request))
-                return to_response(self._service.plan_once(body)).SerializeToString()
+            with self._stateless_calls:
+                with self._receiving():
+                    request = _first_request(requests, context)
+                return self._service.stateless.plan(request, "protobuf")
         except SlotwiseError as error:
             self._service.metrics.add_refusal()
             context.abort_with_status(grpc_status(error))
@@ -66,7 +69,10 @@ class Calls:
     ) -> Iterator[Response]:
         try:
             with self._service.place():
-                yield from serve(_first_request(requests, context), requests, context)
+                with self._receiving(is_standing=True):
+                    first = _first_request(requests, context)
+                with closing(self._later_requests(requests)) as later:
+                    yield from serve(first, later, context)
         except InputError as error:
             self._service.metrics.add_refusal()
             yield response(refusal=to_refusal(error))
@@ -76,6 +82,11 @@ class Calls:
         except grpc.RpcError:
             return  # The worker has gone.
 
+    def _later_requests(self, requests: Iterator[Any]) -> Generator[Any, None, None]:
+        """A worker on shared memory sends none, and so claims nothing."""
+        with self._receiving(is_standing=True):
+            yield from requests
+
     def _read_config(self, request: pb.AttachRequest | pb.ObserveRequest) -> Config:
         if not request.HasField("open"):
             raise WireError(_NOT_OPEN, "message")
@@ -83,8 +94,7 @@ class Calls:
         if opening.protocol_version != PROTOCOL_VERSION:
             problem = f"the worker speaks {opening.protocol_version}, and this sidecar {PROTOCOL_VERSION}"
             raise ConfigError(problem, "protocol_version")
-        with self._service.one_call_at_a_time:
-            return self._service.read_config(parse_bounded(opening.config_json, "config_json"))
+        return self._service.read_config(opening.config_json)
 
     def _attach(
         self, first: pb.AttachRequest, requests: Iterator[pb.AttachRequest], context: grpc.ServicerContext
@@ -109,6 +119,7 @@ class Calls:
                 yield _answer(attachment, request)
                 attachment.count_waits((request.waited_us, request.num_late))
                 attachment.after_reply()
+                attachment.end_message()
             return
         with closing(offer):
             if context.add_callback(offer.interrupt):
@@ -133,6 +144,7 @@ class Calls:
                 if not request.HasField("steps"):
                     raise WireError("must be steps once the stream is open", "message")
                 yield observation.respond(request.steps)
+                observation.end_message()
 
 
 def _first_request(requests: Iterator[Any], context: grpc.ServicerContext) -> Any:
@@ -152,13 +164,7 @@ def _answer(attachment: Attachment, request: pb.AttachRequest) -> pb.AttachRespo
     try:
         if kind not in ("step", "snapshot"):
             raise WireError("must be a step or a snapshot once the stream is open", "message")
+        attachment.claims.for_message(request.ByteSize())
         return attachment.plan(bytearray(request.step)) if kind == "step" else attachment.restore(request.snapshot)
     except WireError as error:
         return pb.AttachResponse(refusal=attachment.refuse(error))
-
-
-def _parse_plan_request(data: bytes) -> pb.PlanRequest:
-    try:
-        return pb.PlanRequest.FromString(data)
-    except DecodeError:
-        raise WireError("is garbled", "PlanRequest") from None

@@ -1,16 +1,20 @@
 """The routes under /debug."""
 
+import io
 import json
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 from fastapi import APIRouter, HTTPException, Response
-from fastapi.responses import HTMLResponse, RedirectResponse, StreamingResponse
+from fastapi.responses import HTMLResponse, RedirectResponse
 
 from slotwise.planner.counts import StepStats
+from slotwise.server.connections import json_in_chunks
 from slotwise.server.fault_log import FaultLog
 from slotwise.server.groups import Fleet, Group
+from slotwise.server.memory import Memory
 from slotwise.server.renderings import Renderings
 from slotwise.server.unobserved import UnobservedEngine
 from slotwise.server.workers import Worker
@@ -19,6 +23,7 @@ from slotwise.views.render import PAGE_POLICY, TEMPLATES
 
 MAX_WORKERS_DRAWN = 32
 _MAX_TABS = 12
+_DOCUMENT_BYTES = 2**22  # What encoding one histogram may take. A worker's last plans take several times that.
 _MAX_UNOBSERVED_DRAWN = 8
 _HEADERS = {"Content-Security-Policy": PAGE_POLICY, "X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
 
@@ -62,10 +67,11 @@ class Debug:
 
     def shapes(self) -> str:
         histograms = (group.shapes for group in self._fleet.groups() if group.shapes.steps)
-        return json.dumps(shapes_document(histograms), separators=(",", ":"))
+        return _encoded(shapes_document(histograms))
 
-    def routes(self, workers: Callable[[], Sequence[Worker]]) -> APIRouter:
+    def routes(self, workers: Callable[[], Sequence[Worker]], memory: Memory) -> APIRouter:
         router, pages, documents = APIRouter(prefix="/debug"), Renderings(), Renderings()
+        describing = threading.Lock()
 
         @router.get("", response_class=HTMLResponse)
         def page(config: int | None = None) -> Response:
@@ -84,9 +90,10 @@ class Debug:
 
             def settled() -> Iterator[str]:
                 workers()
-                yield self.shapes()
+                with memory.claim(_DOCUMENT_BYTES * len(self._fleet.groups()), "the histograms"):
+                    yield self.shapes()
 
-            return Response(documents.get(None, settled), media_type="application/json")
+            return json_in_chunks(documents.get(None, settled))
 
         @router.get("/faults/{number}")
         def evidence(number: int) -> Response:
@@ -100,17 +107,28 @@ class Debug:
 
         @router.get("/workers")
         def describe_workers() -> Response:
-            return StreamingResponse(_descriptions(workers(), self.unobserved), media_type="application/json")
+            with describing:
+                return json_in_chunks(b"".join(_descriptions(workers(), self.unobserved, memory)))
 
         return router
 
 
-def _descriptions(workers: Sequence[Worker], unobserved: Sequence[UnobservedEngine]) -> Iterator[str]:
-    """One at a time, since encoding them all at once would hold the GIL and much memory."""
-    yield '{"workers":['
+def _encoded(value: object) -> str:
+    """By the encoder that is written in Python. The quick one would hold the GIL until it is done."""
+    text = io.StringIO()
+    json.dump(value, text, separators=(",", ":"))
+    return text.getvalue()
+
+
+def _descriptions(workers: Sequence[Worker], unobserved: Sequence[UnobservedEngine], memory: Memory) -> Iterator[bytes]:
+    yield b'{"workers":['
+    size = 0
     for index, worker in enumerate(workers):
-        yield "," * bool(index) + json.dumps(worker.describe(), separators=(",", ":"))
-    yield '],"unobserved":' + json.dumps([each._asdict() for each in unobserved], separators=(",", ":")) + "}"
+        with memory.claim(size + 8 * _DOCUMENT_BYTES, "the list of workers"):
+            part = b"," * bool(index) + _encoded(worker.describe()).encode()
+        size += len(part)
+        yield part
+    yield f'],"unobserved":{_encoded([each._asdict() for each in unobserved])}}}'.encode()
 
 
 def _latest(members: Sequence[tuple[Worker, Group]], chosen: Group | None) -> tuple[int, StepStats] | None:

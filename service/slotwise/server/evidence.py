@@ -1,6 +1,7 @@
 """A fault as a recording of one step, cut down to the requests that have a part in it."""
 
 import copy
+from contextlib import suppress
 from itertools import chain
 
 import numpy as np
@@ -12,13 +13,22 @@ from slotwise.planner.requests.delta import Delta
 from slotwise.planner.requests.snapshot import Snapshot, take_snapshot
 from slotwise.planner.requests.snapshot_json import state_to_dict
 from slotwise.planner.requests.state import NUM_ROWS, RequestState
+from slotwise.server.claims import PARSING
+from slotwise.server.memory import Memory, OutOfMemoryError
 from slotwise.wire.json_steps import header_line, step_to_dict
 
 MAX_EVIDENCE_BYTES = 2**22
 
 
-def evidence_of(fault: CacheFault, delta: Delta, config: Config, state: RequestState) -> bytes | None:
+def evidence_of(fault: CacheFault, delta: Delta, config: Config, state: RequestState, memory: Memory) -> bytes | None:
     """`state` is as it was before the step. Returns None if the recording would be too large to keep."""
+    two_tables = 2 * 4 * len(config.kv_groups) * int(state.arrays.num_blocks.max())
+    with suppress(OutOfMemoryError), memory.claim(PARSING * (two_tables + len(delta._data)), "evidence"):
+        return _recording_of(fault, delta, config, state)
+    return None
+
+
+def _recording_of(fault: CacheFault, delta: Delta, config: Config, state: RequestState) -> bytes | None:
     involved = {fault.victim, fault.writer}
     before = state_to_dict(Snapshot(config, take_snapshot(_showing_only(state, involved))))
     for request in before["requests"]:

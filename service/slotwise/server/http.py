@@ -7,7 +7,6 @@ import threading
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
-from fastapi.responses import JSONResponse
 from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.exposition import choose_encoder
 from starlette.requests import ClientDisconnect
@@ -15,16 +14,15 @@ from starlette.requests import ClientDisconnect
 from slotwise.planner.errors import ConfigError, SlotwiseError, UnavailableError, WireError
 from slotwise.server.access import guard
 from slotwise.server.address import is_loopback, split_host_port
-from slotwise.server.bounded_json import parse_bounded
+from slotwise.server.connections import EvictingProtocol, json_in_chunks
 from slotwise.server.openapi import plan_operation
 from slotwise.server.service import Service
+from slotwise.server.stateless import CALLS_AT_ONCE
 from slotwise.server.statuses import BodyTooLargeError, http_response
 from slotwise.wire import MAX_PLAIN_BYTES
 
 MAX_BODY_BYTES = MAX_PLAIN_BYTES
 BODY_S = 10
-_BODIES_AT_ONCE = 4
-_MAX_CONNECTIONS = 512
 
 
 def make_app(service: Service, is_local: bool) -> FastAPI:
@@ -32,11 +30,10 @@ def make_app(service: Service, is_local: bool) -> FastAPI:
     app = FastAPI(title="Slotwise", docs_url=None, redoc_url=None)
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
-    registry.register(service.metrics)
-    for process in service.side_processes:
-        registry.register(process)
+    for collector in (service.metrics, service.memory, service.stateless, *service.side_processes):
+        registry.register(collector)
     app.middleware("http")(guard(service.options.http_token, is_local))
-    bodies = asyncio.Semaphore(_BODIES_AT_ONCE)
+    bodies = asyncio.Semaphore(CALLS_AT_ONCE)
 
     @app.exception_handler(SlotwiseError)
     async def refuse(_: Request, error: SlotwiseError) -> Response:
@@ -57,22 +54,21 @@ def make_app(service: Service, is_local: bool) -> FastAPI:
         encode, content_type = choose_encoder(request.headers.get("accept", ""))
         return Response(encode(registry), media_type=content_type)
 
-    def plan_body(body: bytes) -> Response:
-        with service.one_call_at_a_time:
-            return JSONResponse(service.plan_once(parse_bounded(body, "body")).to_dict())
-
     @app.post("/v1/plan", openapi_extra=plan_operation())
     async def plan(request: Request) -> Response:
         """Plan one step with no history. The body is a step in the JSON form, plus `config`."""
         service.require_ready()
         try:
             async with bodies:
-                return await run_in_threadpool(plan_body, await _read_body(request))
+                length = min(int(request.headers.get("content-length", MAX_BODY_BYTES)), MAX_BODY_BYTES)
+                with service.memory.claim(2 * length, f"a body of {length} bytes"):
+                    body = await _read_body(request)
+                return json_in_chunks(await run_in_threadpool(service.stateless.plan, body, "json"))
         except SlotwiseError:
             service.metrics.add_refusal()
             raise
 
-    app.include_router(service.debug.routes(service.settled_workers))
+    app.include_router(service.debug.routes(service.settled_workers, service.memory))
     return app
 
 
@@ -93,6 +89,16 @@ async def _read_body(request: Request) -> bytes:
         raise WireError(f"did not arrive in {BODY_S} s", "body") from None
 
 
+def _listen(host: str, port: int) -> socket.socket:
+    """As for gRPC, [::] is every address of both families, or of IPv4 on a host that has no other."""
+    if host == "[::]":
+        has_both = socket.has_dualstack_ipv6()
+        return socket.create_server(
+            ("", port), family=socket.AF_INET6 if has_both else socket.AF_INET, dualstack_ipv6=has_both
+        )
+    return socket.create_server((host.strip("[]"), port), family=socket.AF_INET6 if host[0] == "[" else socket.AF_INET)
+
+
 class HttpServer:
     """Runs in a thread of its own, so that it answers while kernels compile."""
 
@@ -102,9 +108,8 @@ class HttpServer:
         if not tcp:
             raise ConfigError(f"{address!r} is not host:port", "--http")
         host, port = tcp
-        family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
         try:
-            listener = socket.create_server((host.strip("[]"), port), family=family)
+            listener = _listen(host, port)
         except OSError as error:
             raise UnavailableError(f"cannot listen on {address}: {error.strerror}") from None
         # Accepted sockets inherit this. Without it, each reply on a kept-alive connection waits for a delayed ACK.
@@ -115,7 +120,7 @@ class HttpServer:
             log_config=None,
             log_level="warning",
             timeout_graceful_shutdown=2,
-            limit_concurrency=_MAX_CONNECTIONS,
+            http=EvictingProtocol,
         )
         self._server = uvicorn.Server(config)
         self._thread = threading.Thread(target=self._server.run, args=([listener],), name="slotwise-http", daemon=True)

@@ -12,6 +12,7 @@ from slotwise.planner.requests.snapshot import Snapshot
 from slotwise.planner.requests.snapshot_json import state_to_dict
 from slotwise.planner.verifier import Verifier
 from slotwise.server.logs import LogFormat
+from slotwise.server.memory import Memory
 from slotwise.server.metrics import counter
 from slotwise.server.side_process import SideProcess
 from slotwise.wire.json_steps import StepReader
@@ -25,8 +26,8 @@ MAX_BACKLOG = 512
 class LiveVerifier(SideProcess):
     """A step's outcome is its packed plan."""
 
-    def __init__(self, log_format: LogFormat = "text") -> None:
-        super().__init__("verifier", _Follower, MAX_BACKLOG, log_format)
+    def __init__(self, memory: Memory, log_format: LogFormat = "text") -> None:
+        super().__init__("verifier", _Follower, MAX_BACKLOG, memory, log_format)
 
     def collect(self) -> Iterator[Metric]:
         totals = dict(zip(("passed", "failed", "skipped"), self.results, strict=True))

@@ -16,7 +16,7 @@ from slotwise.planner.counts import StepStats
 from slotwise.server.fault_log import FaultLog
 from slotwise.server.groups import Fleet, Group
 from slotwise.server.unobserved import REASONS
-from slotwise.stats.tally import Histogram, Tally
+from slotwise.stats.tally import Histogram
 
 _PLANNING_BOUNDS_S = (10e-6, 20e-6, 35e-6, 50e-6, 75e-6, 100e-6, 150e-6, 250e-6, 500e-6, 1e-3, 2.5e-3, 10e-3, 0.1)
 _MAX_ENGINES = 1024
@@ -54,7 +54,6 @@ class Metrics(Collector):
         self._lock = threading.Lock()
         self.fleet = Fleet()  # Attached workers' steps are counted once, in their groups, and summed at a scrape.
         self.faults = FaultLog()
-        self._stateless = Tally()
         self._planning = Histogram(_PLANNING_BOUNDS_S)
         self._engines: OrderedDict[str, _Engine] = OrderedDict()
         self._refusals = 0
@@ -67,17 +66,12 @@ class Metrics(Collector):
         self.bucket_sets: list[tuple[str, str]] = []  # Each attached worker's hash and layout.
         self.unobserved_reasons: list[str] = []  # One for each engine that is not observed.
 
-    def add_step(
-        self, config: Config, number: int | None, stats: StepStats, seconds: float | None, group: Group | None = None
-    ) -> None:
-        """A stateless call has no `number` and no `group`. A step that another rank has reported is only timed."""
+    def add_step(self, config: Config, number: int, stats: StepStats, seconds: float | None, group: Group) -> None:
+        """A step that another rank has reported is only timed."""
         with self._lock:
             if seconds is not None:
                 self._planning.add(seconds)
             if config.engine_id and not self._is_first(config, number):
-                return
-            if group is None:
-                self._stateless.add(stats)
                 return
         group.add(stats)
 
@@ -110,7 +104,6 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         tally = self.fleet.totals()
         with self._lock:
-            tally.merge(self._stateless)
             planning, observed, samples = copy.deepcopy((self._planning, self._observed, self._samples))
         yield counter("steps", "Steps that ran requests.", "composition", tally.steps)
         yield counter("tokens", "Real tokens.", "phase", tally.tokens)
@@ -158,9 +151,7 @@ class Metrics(Collector):
             info.add_metric(labels, 1)
         yield info
 
-    def _is_first(self, config: Config, number: int | None) -> bool:
-        if number is None:
-            return config.rank == config.cp_rank == 0
+    def _is_first(self, config: Config, number: int) -> bool:
         if config.engine_id not in self._engines:
             self._engines[config.engine_id] = _Engine()
             if len(self._engines) > _MAX_ENGINES:

@@ -13,6 +13,7 @@ from slotwise.planner.plan import Plan
 from slotwise.planner.requests.delta import Delta
 from slotwise.planner.step import Step
 from slotwise.server.bounded_json import parse_bounded
+from slotwise.server.claims import PARSING, UNPACKING
 from slotwise.server.launch_order import early_readers
 from slotwise.server.sampled_arrays import RESULTS, PlannedStep, Result
 from slotwise.server.side_process import Feed
@@ -38,6 +39,7 @@ class Observation(Worker):
     def respond(self, message: pb.ObservedSteps) -> pb.ObserveResponse:
         metrics, num_steps, num_counted = self._sinks.metrics, 0, 0
         metrics.add_observed("dropped", message.num_dropped)
+        self.claims.for_message(len(message.int32s) + PARSING // UNPACKING * len(message.notes_json))
         try:
             notes = read_notes(parse_bounded(message.notes_json, "notes_json"))
             num_steps = len(notes)
@@ -50,6 +52,7 @@ class Observation(Worker):
                 step, int32s = self._steps.read(note, int32s)
                 self._take(note, step)
                 num_counted += 1
+                self._sinks.memory.require_room()
                 if note.samples:
                     int32s = self._compare_samples(note, int32s)
         except InputError as error:
@@ -88,11 +91,13 @@ class Observation(Worker):
         except ValidationError as error:
             raise WireError(first_problem(error)[0], "notes_json") from None
         delta = self.pipeline.resolve(step)
-        plan, state = self._plan(delta), self.pipeline.state
+        plan, state = self.claims.planning(lambda: self._plan(delta)), self.pipeline.state
         if note.prefills:
             self.report_faults(early_readers(delta, state, note.prefills))
         if note.is_sampled:
-            self._awaiting_samples[note.number] = PlannedStep(delta, plan, state)
+            tables = len(self.config.kv_groups) * delta.num_reqs * int(state.arrays.num_blocks.max())
+            with self._sinks.memory.claim(4 * tables, "the tables of a sampled step"):
+                self._awaiting_samples[note.number] = PlannedStep(delta, plan, state)
             if len(self._awaiting_samples) > MAX_SAMPLES_IN_FLIGHT:
                 del self._awaiting_samples[next(iter(self._awaiting_samples))]
                 self._count_sample("skipped")

@@ -15,6 +15,7 @@ class Options:
     record_bytes: int
     max_workers: int
     max_worker_bytes: int
+    max_memory_bytes: int | None
     socket_mode: int
     tls_cert: Path | None
     tls_key: Path | None

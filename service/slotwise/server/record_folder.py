@@ -1,6 +1,7 @@
 """A folder of recordings that never outgrows its bound: the oldest files make way."""
 
 import errno
+import fcntl
 import io
 import os
 import re
@@ -13,6 +14,17 @@ from pathlib import Path
 _NAME = re.compile(r"slotwise-\d{8}T\d{6}\.\d{6}Z-worker\d+\.jsonl")
 _FILES_IN_THE_BOUND = 16
 _MAX_FILE_BYTES = 2**26
+
+
+def lock_folder(path: Path) -> io.FileIO:
+    """Held until the file is closed, or its process ends. Raises BlockingIOError if another holds it."""
+    file = io.FileIO(path / ".slotwise.lock", "a", opener=partial(os.open, mode=0o600))
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        file.close()
+        raise
+    return file
 
 
 class RecordFolder:

@@ -1,7 +1,8 @@
 """`serve --record`: each worker's steps become recordings, of which any one replays alone."""
 
+import io
 import logging
-import tempfile
+import os
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -17,9 +18,11 @@ from slotwise.planner.errors import ConfigError
 from slotwise.planner.requests.snapshot import Snapshot, take_snapshot
 from slotwise.planner.requests.snapshot_json import state_to_dict
 from slotwise.planner.step import Step
+from slotwise.server.claims import PARSING, Claims
 from slotwise.server.logs import LogFormat
+from slotwise.server.memory import Memory
 from slotwise.server.metrics import counter
-from slotwise.server.record_folder import RecordFolder
+from slotwise.server.record_folder import RecordFolder, lock_folder
 from slotwise.server.side_process import SideProcess
 from slotwise.wire.json_steps import StepReader, header_line
 from slotwise.wire.plain import parse_json
@@ -33,13 +36,29 @@ _RETRY_S = 1
 class Recorder(SideProcess):
     """A step's outcome is the JSON of any passes that an engine says it ran."""
 
-    def __init__(self, path: Path, max_bytes: int, log_format: LogFormat) -> None:
+    def __init__(self, path: Path, max_bytes: int, memory: Memory, log_format: LogFormat) -> None:
+        self._path = path
         try:
             path.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=path).close()
+            self._held = lock_folder(path)
+        except BlockingIOError:
+            raise ConfigError(f"another sidecar records to {path}; give each its own folder", "--record") from None
         except OSError as error:
             raise ConfigError(f"cannot write to {path}: {error.strerror}", "--record") from None
-        super().__init__("recorder", partial(_Follower, RecordFolder(path, max_bytes)), MAX_BACKLOG, log_format)
+        make_follower = partial(_Follower, RecordFolder(path, max_bytes), memory)
+        super().__init__("recorder", make_follower, MAX_BACKLOG, memory, log_format)
+
+    def revive(self) -> None:
+        """Also lock the folder again, if it has been cleared away with its lock."""
+        super().revive()
+        if not os.fstat(self._held.fileno()).st_nlink:
+            try:
+                self._held = lock_folder(self._path)
+            except BlockingIOError:
+                logger.error("another sidecar now records to %s too, and each may delete the other's files", self._path)
+                self._held = io.FileIO(os.devnull)
+            except OSError as error:
+                logger.debug("%s cannot be locked yet: %s", self._path, error)
 
     def collect(self) -> Iterator[Metric]:
         written, failed, skipped = self.results
@@ -50,10 +69,13 @@ class Recorder(SideProcess):
 class _Follower:
     """It plans every step again, so that it has the state with which each file must begin."""
 
-    def __init__(self, folder: RecordFolder, worker_id: int, config: Config, snapshot: Snapshot | None) -> None:
+    def __init__(
+        self, folder: RecordFolder, memory: Memory, worker_id: int, config: Config, snapshot: Snapshot | None
+    ) -> None:
         self._folder = folder
         self._worker_id = worker_id
         self._pipeline = Pipeline(config)
+        self._claims = Claims(memory, self._pipeline)
         if snapshot is not None:
             self._pipeline.restore(bytes(snapshot))
         self._steps = StepReader(self._pipeline.layout, snapshot)
@@ -68,10 +90,13 @@ class _Follower:
         for request in fields["requests"]:
             self._shorten(request)
         is_written = self._write(to_json(fields | {"ran": parse_json(outcome)} if outcome else fields) + b"\n")
-        self._pipeline.plan(self._pipeline.resolve(Step.from_dict(fields)), despite_faults=True)
+        delta = self._pipeline.resolve(Step.from_dict(fields))
+        self._claims.planning(lambda: self._pipeline.plan(delta, despite_faults=True))
+        self._claims.release()
         return is_written
 
     def close(self) -> None:
+        self._claims.release()
         if self._file:
             self._folder.close(self._file)
 
@@ -83,7 +108,7 @@ class _Follower:
                 self._file = self._folder.create(self._worker_id, self._header() + line)
         except OSError as error:
             if self._failed_at is None:
-                logger.warning("worker %d: steps are not being recorded: %s", self._worker_id, error.strerror)
+                logger.warning("worker %d: steps are not being recorded: %s", self._worker_id, error.strerror or error)
             self._file, self._failed_at = None, time.monotonic()
             return False
         if self._failed_at is not None:
@@ -93,6 +118,7 @@ class _Follower:
 
     def _header(self) -> bytes:
         config, state = self._pipeline.config, self._pipeline.state
+        self._claims.add(PARSING * 4 * int(state.arrays.num_blocks.sum(where=state.arrays.tracked)), "a header")
         return header_line(config, state_to_dict(Snapshot(config, take_snapshot(state))) if state.num_steps else None)
 
     def _shorten(self, request: dict[str, Any]) -> None:

@@ -21,8 +21,6 @@ from slotwise.wire.shared_memory import socket_path
 
 logger = logging.getLogger(__name__)
 
-# Each attached worker holds a thread. These serve the other calls.
-_SPARE_THREADS = 16
 _MAX_WAITING_CALLS = 1024
 _GRACE_S = 0.5
 # A peer whose host has gone closes nothing, and would hold its place for ever.
@@ -35,13 +33,21 @@ _KEEPALIVE = (
 
 class RpcServer:
     def __init__(self, service: Service) -> None:
-        address, num_threads = service.options.grpc, service.options.max_workers + _SPARE_THREADS
+        address, num_threads = service.options.grpc, service.num_threads
         is_unix = address.startswith(("unix:", "unix-abstract:"))
+        limits = {
+            "grpc.max_receive_message_length": service.message_limit,
+            "grpc.http2.bdp_probe": 0,  # Or each call that waits for a thread could buffer megabytes.
+        }
         self._server = grpc.server(
             ThreadPoolExecutor(num_threads),
             handlers=[Calls(service, socket_path(address)).handler()],
             # Without SO_REUSEPORT, a second sidecar on the same port fails instead of taking half the workers.
-            options=[*MESSAGE_SIZE_OPTIONS, ("grpc.so_reuseport", 0), *(() if is_unix else _KEEPALIVE)],
+            options=[
+                *(dict(MESSAGE_SIZE_OPTIONS) | limits).items(),
+                ("grpc.so_reuseport", 0),
+                *(() if is_unix else _KEEPALIVE),
+            ],
             maximum_concurrent_rpcs=num_threads + _MAX_WAITING_CALLS,
         )
         self._health = health.HealthServicer()

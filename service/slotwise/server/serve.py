@@ -11,6 +11,7 @@ from contextlib import ExitStack, suppress
 from slotwise.server.http import HttpServer
 from slotwise.server.kernels import load_kernels
 from slotwise.server.logs import configure_logging
+from slotwise.server.memory import forgo_huge_pages
 from slotwise.server.options import Options
 from slotwise.server.rpc import RpcServer
 from slotwise.server.service import Service
@@ -25,6 +26,7 @@ _SWITCH_INTERVAL_S = 0.0005
 
 def serve(options: Options) -> None:
     configure_logging(options.log_format)
+    forgo_huge_pages()
     service = Service(options)
     signals: queue.SimpleQueue[int] = queue.SimpleQueue()  # Unlike an Event, safe to use in a signal handler.
     # A compile cannot be interrupted, and until it ends there is nothing to drain.

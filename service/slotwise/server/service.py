@@ -1,4 +1,4 @@
-"""What gRPC and HTTP share: the attached workers, stateless planning and readiness."""
+"""What gRPC and HTTP share: the attached workers, memory and readiness."""
 
 import itertools
 import logging
@@ -9,37 +9,45 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from slotwise.planner.config import Config
-from slotwise.planner.core import Pipeline
-from slotwise.planner.errors import ConfigError, StepError, UnavailableError, brief
-from slotwise.planner.plan import Plan
-from slotwise.planner.step import Step
+from slotwise.planner.errors import UnavailableError
+from slotwise.server.bounded_json import parse_bounded
+from slotwise.server.claims import PARSING, message_limit, standing_bytes
+from slotwise.server.configs import read_config
 from slotwise.server.debug import Debug
 from slotwise.server.live_verifier import LiveVerifier
+from slotwise.server.memory import Memory, OutOfMemoryError, available_bytes
 from slotwise.server.metrics import Metrics
 from slotwise.server.options import Options
 from slotwise.server.recorder import Recorder
+from slotwise.server.stateless import StatelessPlanner
 from slotwise.server.unobserved import UnobservedEngine
 from slotwise.server.workers import Sinks, Worker
-from slotwise.wire.sizes import max_worker_bytes
 
 logger = logging.getLogger(__name__)
 
 AnyWorker = TypeVar("AnyWorker", bound=Worker)
 _SETTLE_S = 1
+# Each attached worker holds one of gRPC's threads. These serve the other calls.
+_SPARE_THREADS = 16
 
 
 class Service:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.metrics = Metrics()
+        self.memory = memory = Memory(options.max_memory_bytes or available_bytes())
+        self.num_threads = options.max_workers + _SPARE_THREADS
+        self.message_limit = message_limit(memory, self.num_threads)
+        self.stateless = StatelessPlanner(memory, options.max_worker_bytes)
         self.debug = Debug(self.metrics.fleet, self.metrics.faults)
-        verifier = LiveVerifier(options.log_format) if options.verify else None
-        recorder = Recorder(options.record, options.record_bytes, options.log_format) if options.record else None
+        verifier = LiveVerifier(memory, options.log_format) if options.verify else None
+        recorder = (
+            Recorder(options.record, options.record_bytes, memory, options.log_format) if options.record else None
+        )
         self.side_processes: list[LiveVerifier | Recorder] = [each for each in (verifier, recorder) if each]
         self.ready = False
-        # Held from parsing a stateless call to encoding its answer, which bounds their memory. The GIL would anyway.
-        self.one_call_at_a_time = threading.Lock()
-        self._sinks = Sinks(self.metrics, verifier, recorder)
+        self._reading_config = threading.Lock()  # Ranks that attach together then need the memory of one.
+        self._sinks = Sinks(self.metrics, memory, verifier, recorder)
         self._lock = threading.Lock()
         self._places = threading.Semaphore(options.max_workers)
         self._worker_ids = itertools.count(1)
@@ -50,26 +58,9 @@ class Service:
         if not self.ready:
             raise UnavailableError("not ready: compiling kernels, or shutting down")
 
-    def plan_once(self, body: object) -> Plan:
-        """Plan a step in its JSON form that also carries `config`."""
-        started = time.perf_counter()
-        if not isinstance(body, dict):
-            raise StepError(f"must be an object with config and requests, not {brief(body)}", "body")
-        config = self.read_config(body.get("config"))
-        step, pipeline = (
-            Step.from_dict({key: value for key, value in body.items() if key != "config"}),
-            Pipeline(config),
-        )
-        plan = pipeline.plan(pipeline.resolve(step))
-        self.metrics.add_step(config, None, plan.stats(), time.perf_counter() - started)
-        return plan
-
-    def read_config(self, values: object) -> Config:
-        config, limit = Config.from_dict(values), self.options.max_worker_bytes
-        if (needed := max_worker_bytes(config)) > limit:
-            problem = f"could come to need {needed} bytes, above the sidecar's --max-worker-bytes of {limit}"
-            raise ConfigError(f"{problem}; lower max_model_len or max_tracked_requests", "config")
-        return config
+    def read_config(self, text: str) -> Config:
+        with self._reading_config, self.memory.claim(PARSING * len(text), f"a config of {len(text)} bytes"):
+            return read_config(parse_bounded(text, "config_json"), self.memory, self.options.max_worker_bytes)
 
     @contextmanager
     def place(self) -> Iterator[None]:
@@ -83,6 +74,14 @@ class Service:
 
     @contextmanager
     def attach(self, kind: type[AnyWorker], config: Config, peer: str) -> Iterator[AnyWorker]:
+        with (
+            self.memory.claim(standing_bytes(config), "one more worker", is_standing=True),
+            self._listed(kind, config, peer) as worker,
+        ):
+            yield worker
+
+    @contextmanager
+    def _listed(self, kind: type[AnyWorker], config: Config, peer: str) -> Iterator[AnyWorker]:
         worker_id = next(self._worker_ids)
         worker = kind(worker_id, peer, config, self._sinks)
         with self._changing_workers():
@@ -94,6 +93,9 @@ class Service:
             logger.warning("worker %d: %s", worker_id, warning)
         try:
             yield worker
+        except OutOfMemoryError as error:
+            logger.warning("worker %d is cut off: %s", worker_id, error)
+            raise
         finally:
             worker.close()
             with self._changing_workers():

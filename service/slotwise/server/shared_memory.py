@@ -13,8 +13,10 @@ from typing import NoReturn
 from slotwise.planner.compiler import compiled
 from slotwise.planner.errors import WireError
 from slotwise.server.attachment import Attachment
+from slotwise.server.claims import SMALL_MESSAGE_BYTES
+from slotwise.server.memory import OutOfMemoryError
 from slotwise.v1 import planner_pb2 as pb
-from slotwise.wire.mailbox import NOTHING_YET, RESPONSE, SNAPSHOT, STEP, answer_message
+from slotwise.wire.mailbox import NOTHING_YET, PLAN, RESPONSE, SNAPSHOT, STEP, TOO_LONG, answer_message
 from slotwise.wire.shared_memory import IS_SUPPORTED, Link, beside, sealed_memfd
 from slotwise.wire.sizes import max_plan_bytes, max_request_bytes
 
@@ -49,6 +51,10 @@ class Offer:
             link = self._accept()
             if link:
                 answer_messages(link, self._attachment)
+        except OutOfMemoryError as error:
+            if link:
+                link.send(RESPONSE, bytearray(pb.AttachResponse(unavailable=str(error)).SerializeToString()))
+            raise
         except OSError as error:
             logger.debug("worker %d: %s", self._attachment.worker_id, error)
         except WireError as error:
@@ -108,11 +114,16 @@ def _prefix(grpc_path: str) -> str:
 
 
 def answer_messages(link: Link, attachment: Attachment) -> NoReturn:
-    """Ends with an OSError when the doorbell closes, or with a WireError."""
+    """Ends with an OSError when the doorbell closes, or with a WireError or an OutOfMemoryError."""
     answer, waited_ns = compiled(answer_message, releases_gil=True), _SPIN_NS
     boxes, doorbell, entry = link.boxes.address, link.doorbell.fileno(), attachment.pipeline.entry.address
+    claimed = SMALL_MESSAGE_BYTES
     while True:
-        length, waited_ns, outcome, planned_ns = answer(boxes, doorbell, _SPIN_NS * (waited_ns < _SPIN_NS), entry)
+        spin_ns = _SPIN_NS * (waited_ns < _SPIN_NS)
+        length, waited_ns, outcome, planned_ns = answer(boxes, doorbell, spin_ns, entry, claimed)
+        if length == TOO_LONG:
+            attachment.claims.for_message(claimed := link.announced_length)
+            continue
         if length == NOTHING_YET:
             link.await_ring()  # Compiled code cannot tell a signal from the end. Python can.
             continue
@@ -120,9 +131,13 @@ def answer_messages(link: Link, attachment: Attachment) -> NoReturn:
         if kind not in (STEP, SNAPSHOT):
             raise WireError("must be a step or a snapshot", "message")
         response = attachment.take(data, outcome, planned_ns / 1e9) if kind == STEP else attachment.restore(data)
-        if response is not None:
+        if response is not None and response.plan:  # It needed more room than the first try had.
+            link.send(PLAN, bytearray(response.plan))
+        elif response is not None:
             link.send(RESPONSE, bytearray(response.SerializeToString()))
         link.require_room(outcome)
         attachment.count_waits(link.reported())
         attachment.after_reply()
         link.release_copy(length)
+        attachment.end_message()
+        claimed = SMALL_MESSAGE_BYTES

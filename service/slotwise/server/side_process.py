@@ -17,7 +17,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from slotwise.planner.config import Config
 from slotwise.planner.requests.snapshot import Snapshot, take_snapshot
+from slotwise.server.claims import PARSING, UNPACKING, standing_bytes
 from slotwise.server.logs import LogFormat, configure_logging
+from slotwise.server.memory import Memory, OutOfMemoryError
 
 if TYPE_CHECKING:
     from slotwise.planner.requests.state import RequestState
@@ -45,14 +47,16 @@ MakeFollower = Callable[[int, Config, Snapshot | None], Follower]
 
 
 class SideProcess:
-    def __init__(self, name: str, make_follower: MakeFollower, max_backlog: int, log_format: LogFormat) -> None:
-        self._name = name
+    def __init__(
+        self, name: str, make_follower: MakeFollower, max_backlog: int, memory: Memory, log_format: LogFormat
+    ) -> None:
+        self._name, self.memory = name, memory
         self._max_backlog = max_backlog
         self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._done: Any = _SPAWN.RawArray("q", 4)  # Only the side process writes these.
         self._lock = threading.Lock()
         self._num_sent = self._bytes_sent = self._num_skipped = 0
-        self._arguments = name, make_follower, self._done, log_format
+        self._arguments = name, make_follower, self._done, memory, log_format
         self._revive_at = 0.0
         self.generation = 0  # A new process knows no worker.
 
@@ -131,6 +135,7 @@ class Feed:
         self._worker_id = worker_id
         self._config = config
         self._has_started = False
+        self._in_step_with: int | None = None  # The generation of the process that has its state.
         self.restart(None)
 
     def offer(self, step: bytes, outcome: bytes, state: RequestState) -> None:
@@ -143,11 +148,14 @@ class Feed:
 
     def restart(self, state: RequestState | None) -> None:
         """After a gap the follower needs the whole state. That is costly, so wait until it has room to spare."""
-        self._in_step_with = self._process.generation if self._process.load < 0.5 else None
-        if self._in_step_with is not None:
-            snapshot, self._has_started = state and take_snapshot(state), True
-            num_bytes = 2**14 + len(snapshot or b"")
-            self._process.send(self._worker_id, "start", num_bytes, self._config, snapshot)
+        process, self._in_step_with = self._process, None
+        if process.load >= 0.5:
+            return
+        num_block_ids = int(state.arrays.num_blocks.sum(where=state.arrays.tracked)) if state else 0
+        with suppress(OutOfMemoryError), process.memory.claim(UNPACKING * 4 * num_block_ids, "a snapshot"):
+            generation, snapshot, self._has_started = process.generation, state and take_snapshot(state), True
+            process.send(self._worker_id, "start", 2**14 + len(snapshot or b""), self._config, snapshot)
+            self._in_step_with = generation
 
     def close(self) -> None:
         if self._has_started:
@@ -172,8 +180,11 @@ def _pass_on(outbox: queue.SimpleQueue[object], pipe: Connection) -> None:
             pipe.send(message)
 
 
-def _follow(inbox: Connection, name: str, make_follower: MakeFollower, done: Any, log_format: LogFormat) -> None:
+def _follow(
+    inbox: Connection, name: str, make_follower: MakeFollower, done: Any, memory: Memory, log_format: LogFormat
+) -> None:
     exit_with_parent()
+    memory.join(name)
     configure_logging(log_format)
     followers: dict[int, Follower] = {}
     while True:
@@ -185,11 +196,15 @@ def _follow(inbox: Connection, name: str, make_follower: MakeFollower, done: Any
         follower, result = followers.pop(worker_id, None), _SKIPPED
         try:
             if follower and kind == "step":
-                result = _PASSED if follower.take(*payload) else _FAILED
+                with memory.claim(PARSING * num_bytes, "a step"):
+                    result = _PASSED if follower.take(*payload) else _FAILED
                 followers[worker_id] = follower
             elif kind == "start":
                 config, snapshot = payload
-                followers[worker_id] = make_follower(worker_id, config, snapshot and Snapshot(config, snapshot))
+                with memory.claim(standing_bytes(config) + PARSING * num_bytes, "a worker's state"):
+                    followers[worker_id] = make_follower(worker_id, config, snapshot and Snapshot(config, snapshot))
+        except OutOfMemoryError as error:
+            logger.warning("worker %d: the %s skips its steps: %s", worker_id, name, error)
         except Exception:  # One worker's steps must not cost the others theirs.
             logger.exception("worker %d: the %s cannot follow it, and skips its steps", worker_id, name)
         if follower and followers.get(worker_id) is not follower:

@@ -13,8 +13,10 @@ from slotwise.planner.core import Pipeline
 from slotwise.planner.counts import StepStats
 from slotwise.planner.errors import InputError
 from slotwise.planner.requests.delta import Delta
+from slotwise.server.claims import Claims
 from slotwise.server.evidence import evidence_of
 from slotwise.server.fault_log import Fault
+from slotwise.server.memory import Memory
 from slotwise.server.metrics import Metrics, shapes_hash
 from slotwise.server.side_process import Feed
 from slotwise.v1 import planner_pb2 as pb
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Sinks:
     metrics: Metrics
+    memory: Memory
     verifier: LiveVerifier | None
     recorder: Recorder | None
 
@@ -42,6 +45,7 @@ class Worker:
         self.peer = peer
         self.config = config
         self.pipeline = Pipeline(config)
+        self.claims = Claims(sinks.memory, self.pipeline)
         self.num_counted = 0  # Steps are counted after the reply. This lets a reader wait for those that were answered.
         self.unreported: tuple[Iterable[Fault], Delta] | None = None  # A refusal's faults wait for the reply too.
         self.shapes_hash = shapes_hash(config)
@@ -70,10 +74,16 @@ class Worker:
         for fault in faults:
             make_evidence = None
             if delta is not None and isinstance(fault, CacheFault):
-                make_evidence = partial(evidence_of, fault, delta, self.config, self.pipeline.state)
+                make_evidence = partial(evidence_of, fault, delta, self.config, self.pipeline.state, self._sinks.memory)
             self._sinks.metrics.faults.add(fault, self.worker_id, self.mode, self.config, make_evidence)
 
+    def end_message(self) -> None:
+        """Raises OutOfMemoryError if there may be no room for the next."""
+        self.claims.release()
+        self._sinks.memory.require_room()
+
     def close(self) -> None:
+        self.claims.release()
         self.num_counted = self.num_steps
         if self._recording:
             self._recording.close()

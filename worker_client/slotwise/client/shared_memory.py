@@ -84,9 +84,11 @@ class SharedMemory:
 
 def _no_plan(response: bytearray) -> bytearray | None:
     try:
-        unless_refused(pb.AttachResponse.FromString(bytes(response)))
+        cause = unless_refused(pb.AttachResponse.FromString(bytes(response))).unavailable
     except DecodeError:
         raise WireError("is garbled", "response") from None
+    if cause:
+        raise UnavailableError(f"sidecar: {cause}")
     return None
 
 

@@ -1,6 +1,6 @@
 """What the stages can find wrong with a step, and how it is put to the worker."""
 
-from slotwise.planner.errors import InputError, OutOfTurnError, StepError, WireError, brief
+from slotwise.planner.errors import InputError, NoRoomError, OutOfTurnError, StepError, WireError, brief
 from slotwise.planner.requests.delta import RUNNING, Delta
 from slotwise.planner.shape import GRAPH_MODES
 
@@ -46,13 +46,14 @@ Finding = tuple[int, int, int, int, int]
     TOO_MANY_LISTED_BLOCKS,
     DECODE_AFTER_PREFILL,
     PLAN_TOO_LARGE,
+    NO_ROOM,
     AGREED_UNSUPPORTED,
     AGREED_OUTSIDE,
     AGREED_UNALIGNED,
     AGREED_STATE_HAS_NO_GRAPH,
     AGREED_NOT_UNIFORM,
     AGREED_NOT_CAPTURED,
-) = range(45)
+) = range(46)
 NOTHING = SOUND, 0, 0, 0, 0
 
 NO_DATA_PARALLEL = "ranks can agree on a shape only in the flat layout"
@@ -133,6 +134,8 @@ _MESSAGES = {
 def refusal(delta: Delta, fault: int, index: int, group: int, value: int, bound: int) -> InputError:
     if fault == OUT_OF_TURN:
         return OutOfTurnError("is not the next one", "step")
+    if fault == NO_ROOM:
+        return NoRoomError(value)
     if fault in _WIRE_PROBLEMS:
         return WireError(_WIRE_PROBLEMS[fault].format(value=value), "step")
     field, problem = _MESSAGES[fault]

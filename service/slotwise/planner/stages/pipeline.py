@@ -149,6 +149,8 @@ def add_batch(out: Output, header: Any, members: Int32s) -> Finding:
     end = walk(out.batch_codec, address_of(out.data), out.starts[number], len(out.data), True)
     if end < 0:
         return faults.PLAN_TOO_LARGE, -1, 0, 0, len(out.data)
+    if end > out.room[0]:
+        return faults.NO_ROOM, -1, 0, end, out.room[0]
     step_indices = array_at(words[out.step_indices_word], len(members), np.int32)
     for request, index in enumerate(members):
         step_indices[request] = index

@@ -74,6 +74,7 @@ class Output(NamedTuple):
     data: UInt8s
     starts: Int64s  # [max_num_seqs + 1] Where each batch starts in `data`, and then where the last one ends.
     num_batches: Int64s  # [1]
+    room: Int64s  # [1] How much of `data` a plan may take. Pages cost memory once they are written.
     finding: Int64s  # [5] Why the last step was refused.
     wide_slots: Int64s  # For 32-bit slots, where they are computed first. Otherwise empty.
     plan_codec: Codec
@@ -99,6 +100,7 @@ def workspace_for(state: RequestState, step: Format, plan: Format, batch: Format
         np.empty(max_plan_bytes, np.uint8),  # Pages that are never written cost nothing.
         np.zeros(config.max_num_seqs + 1, np.int64),
         np.zeros(1, np.int64),
+        np.array([max_plan_bytes], np.int64),
         np.zeros(5, np.int64),
         np.empty(max_plan_bytes // 4 if config.slot_dtype == "int32" else 0, np.int64),
         Translation(plan).codec,
