@@ -22,42 +22,6 @@ from tests.scheduler_outputs import scheduler_output
 PEER = "vllm-gaudi"
 
 
-def real_outputs(steps):
-    """vLLM's own classes. The runner changes their lists, so each call makes new ones."""
-    from vllm import SamplingParams
-    from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
-
-    outputs = []
-    for made_up in map(scheduler_output, deepcopy(steps)):
-        output = SchedulerOutput.make_empty()
-        vars(output.scheduled_cached_reqs).update(vars(made_up.scheduled_cached_reqs))
-        output.num_scheduled_tokens = made_up.num_scheduled_tokens
-        output.total_num_scheduled_tokens = sum(made_up.num_scheduled_tokens.values())
-        output.scheduled_new_reqs = [
-            NewRequestData(
-                req_id=new.req_id,
-                prompt_token_ids=list(new.prompt_token_ids),
-                block_ids=new.block_ids,
-                num_computed_tokens=new.num_computed_tokens,
-                sampling_params=SamplingParams(temperature=0),
-                mm_features=[],
-                pooling_params=None,
-                lora_request=None,
-            )
-            for new in made_up.scheduled_new_reqs
-        ]
-        outputs.append(output)
-    return outputs
-
-
-def forget_requests(runner):
-    from vllm.v1.core.sched.output import SchedulerOutput
-
-    output = SchedulerOutput.make_empty()
-    output.finished_req_ids = set(runner.requests)
-    runner._update_states(output)
-
-
 def prepare(runner, output):
     """The seconds of the order and the preparation, and the decode pass. The rest stays in a driven runner too."""
     runner._update_states(output)

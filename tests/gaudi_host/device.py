@@ -1,12 +1,12 @@
 """A stand-in for `habana_frameworks`, Gaudi's device library, in which the device is the CPU.
 
-It is enough to build vllm-gaudi's runner and to prepare its inputs, and has no kernels to run a model with.
+It is enough for vllm-gaudi's runner to run a Llama eagerly. It has no lazy mode, graphs or fused attention.
 It patches torch for the whole process, so call `install` before anything of vLLM is imported.
 """
 
 import sys
 from contextlib import nullcontext
-from functools import wraps
+from functools import cache, wraps
 from types import ModuleType, SimpleNamespace
 
 import torch
@@ -40,6 +40,8 @@ def add_module(name, **attributes):
 def install():
     _add_library()
     _send_tensors_to_cpu()
+    _let_indices_count_from_the_end()
+    _multiply_in_float32()
     torch.accelerator.empty_cache = do_nothing
 
 
@@ -64,6 +66,9 @@ def _add_library():
         "": {"torch": torch},
         ".core": {"mark_step": do_nothing},
         ".hpu": device,
+        ".hpex": {},
+        ".hpex.kernels": {"apply_rotary_pos_emb": _rotate, "RotaryPosEmbeddingMode": _RotaryMode},
+        ".hpex.normalization": {"FusedRMSNorm": SimpleNamespace(apply=_normalise)},
         ".internal": {},
         ".internal.bridge_config": {"env_setting": _no_context, "get_pt_hpu_gpu_migration": lambda: False},
         ".utils": {},
@@ -76,6 +81,40 @@ def _add_library():
     add_module("torch.hpu", **device)
 
 
+class _RotaryMode:
+    BLOCKWISE, PAIRWISE = "halves", "neighbours"
+
+
+def _rotate(values, cos, sin, positions, offset, mode):
+    axis, shape = (-2, (2, -1)) if mode == _RotaryMode.BLOCKWISE else (-1, (-1, 2))
+    first, second = values.unflatten(-1, shape).unbind(axis)
+    return values * cos + torch.stack((-second, first), axis).flatten(-2) * sin
+
+
+def _normalise(values, weight, epsilon):
+    return torch.nn.functional.rms_norm(values, weight.shape, weight, epsilon)
+
+
+def _let_indices_count_from_the_end():
+    """The runner pads indices with -1, which the device takes for the last entry."""
+
+    def from_the_end(method):
+        return lambda tensor, axis, index, *rest: method(tensor, axis, index.long() % tensor.shape[axis], *rest)
+
+    for name in ("index_select", "index_copy_"):
+        setattr(torch.Tensor, name, from_the_end(getattr(torch.Tensor, name)))
+    torch.nn.functional.embedding = lambda ids, table, *_, **__: table[ids.long()]
+
+
+def _multiply_in_float32():
+    """As the device sums its products. Most CPUs are also very slow in bfloat16."""
+    linear, matmul, widened = torch.nn.functional.linear, torch.matmul, cache(torch.Tensor.float)
+    torch.nn.functional.linear = lambda values, weight, bias=None: linear(
+        values.float(), widened(weight), None if bias is None else widened(bias)
+    ).type(values.dtype)
+    torch.matmul = lambda left, right: matmul(left.float(), right.float()).type(left.dtype)
+
+
 def _on_cpu(value):
     name = value.type if type(value) is torch.device else value
     return "cpu" if type(name) is str and name.startswith("hpu") else value
@@ -86,6 +125,7 @@ def _redirected(function):
     def call(*arguments, **keywords):
         if "device" in keywords:
             keywords["device"] = _on_cpu(keywords["device"])
+        keywords.pop("pin_memory", None)
         return function(*map(_on_cpu, arguments), **keywords)
 
     return call

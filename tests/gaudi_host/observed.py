@@ -4,13 +4,11 @@ import json
 import os
 import tempfile
 from collections import Counter
-from types import SimpleNamespace
 
 from slotwise.analysis.local_sidecar import local_sidecar
 from slotwise.vllm.observe.observer import Observer
-from tests.benchmarks.beside_gaudi import forget_requests, real_outputs
 from tests.cases import config, known, new
-from tests.gaudi_host.engine import gaudi_runner
+from tests.gaudi_host.engine import as_worker, forget_requests, gaudi_runner, real_outputs
 from tests.observe.engines import counted, settled
 
 BLOCK = 128
@@ -43,9 +41,8 @@ def step(runner, output):
 def run(sidecar, runner, steps, sample_every=1):
     os.environ["SLOTWISE_OBSERVE_SAMPLE_EVERY"] = str(sample_every)
     before = sidecar.scrape()
-    observer = Observer(sidecar.target, SimpleNamespace(model_runner=runner, vllm_config=runner.vllm_config, rank=0))
-    for fields, output in zip(steps, real_outputs(steps), strict=True):
-        output.finished_req_ids = set(fields.get("finished", ()))
+    observer = Observer(sidecar.target, as_worker(runner))
+    for output in real_outputs(steps):
         observer.before_step(output)
         step(runner, output)
     observer.close(wait=False)

@@ -8,7 +8,7 @@ import pytest
 
 from slotwise.analysis.local_sidecar import local_sidecar
 from slotwise.planner.settings.kv_group import KVGroup
-from slotwise.vllm.observe import register
+from slotwise.vllm.plugin import register
 from slotwise.vllm.observe.engines import UnknownEngineError, recognise
 from slotwise.vllm.observe.observer import Observer
 from tests.cases import config, known, new

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from slotwise.analysis.local_sidecar import local_sidecar
-from slotwise.vllm.observe import register
+from slotwise.vllm.plugin import register
 from slotwise.vllm.observe.observer import Observer
 from tests.cases import config, new
 from tests.observe.engines import settled, worker

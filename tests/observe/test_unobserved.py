@@ -125,7 +125,7 @@ def test_a_config_that_one_sidecar_refuses_is_listed_there_and_observed_by_the_n
 def test_a_release_that_cannot_be_hooked_starts_and_is_listed_once_by_a_later_sidecar_until_it_exits(tmp_path):
     (tmp_path / "vllm").mkdir()
     (tmp_path / "vllm" / "__init__.py").write_text('__version__ = "0.99.0"')
-    load = "from slotwise.vllm.observe import register; register()"
+    load = "from slotwise.vllm.plugin import register; register()"
     # As in vLLM, a process that the first one starts loads the plugin again.
     code = f"{load}; import subprocess, sys; subprocess.run([sys.executable, '-c', {load!r}]); print(); input()"
     address, log = f"unix://{tmp_path}/s", tmp_path / "log"

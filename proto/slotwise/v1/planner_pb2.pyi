@@ -442,18 +442,20 @@ class Counts(_message.Message):
     def __init__(self, tokens: _Optional[_Mapping[str, int]] = ..., kv_blocks: _Optional[_Mapping[str, int]] = ..., padding_tokens: _Optional[_Mapping[str, int]] = ..., padding_kv_blocks: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class AttachRequest(_message.Message):
-    __slots__ = ("open", "step", "snapshot", "waited_us", "num_late")
+    __slots__ = ("open", "step", "snapshot", "feedback", "waited_us", "num_late")
     OPEN_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    FEEDBACK_FIELD_NUMBER: _ClassVar[int]
     WAITED_US_FIELD_NUMBER: _ClassVar[int]
     NUM_LATE_FIELD_NUMBER: _ClassVar[int]
     open: Open
     step: bytes
     snapshot: bytes
+    feedback: bytes
     waited_us: int
     num_late: int
-    def __init__(self, open: _Optional[_Union[Open, _Mapping]] = ..., step: _Optional[bytes] = ..., snapshot: _Optional[bytes] = ..., waited_us: _Optional[int] = ..., num_late: _Optional[int] = ...) -> None: ...
+    def __init__(self, open: _Optional[_Union[Open, _Mapping]] = ..., step: _Optional[bytes] = ..., snapshot: _Optional[bytes] = ..., feedback: _Optional[bytes] = ..., waited_us: _Optional[int] = ..., num_late: _Optional[int] = ...) -> None: ...
 
 class Open(_message.Message):
     __slots__ = ("protocol_version", "config_json", "wants_shared_memory", "alone_since")
@@ -468,20 +470,22 @@ class Open(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ..., config_json: _Optional[str] = ..., wants_shared_memory: bool = ..., alone_since: _Optional[int] = ...) -> None: ...
 
 class AttachResponse(_message.Message):
-    __slots__ = ("opened", "plan", "resync", "restored", "refusal", "unavailable")
+    __slots__ = ("opened", "plan", "resync", "restored", "refusal", "unavailable", "counted")
     OPENED_FIELD_NUMBER: _ClassVar[int]
     PLAN_FIELD_NUMBER: _ClassVar[int]
     RESYNC_FIELD_NUMBER: _ClassVar[int]
     RESTORED_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     UNAVAILABLE_FIELD_NUMBER: _ClassVar[int]
+    COUNTED_FIELD_NUMBER: _ClassVar[int]
     opened: Opened
     plan: bytes
     resync: Resync
     restored: Restored
     refusal: Refusal
     unavailable: str
-    def __init__(self, opened: _Optional[_Union[Opened, _Mapping]] = ..., plan: _Optional[bytes] = ..., resync: _Optional[_Union[Resync, _Mapping]] = ..., restored: _Optional[_Union[Restored, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., unavailable: _Optional[str] = ...) -> None: ...
+    counted: Counted
+    def __init__(self, opened: _Optional[_Union[Opened, _Mapping]] = ..., plan: _Optional[bytes] = ..., resync: _Optional[_Union[Resync, _Mapping]] = ..., restored: _Optional[_Union[Restored, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., unavailable: _Optional[str] = ..., counted: _Optional[_Union[Counted, _Mapping]] = ...) -> None: ...
 
 class Opened(_message.Message):
     __slots__ = ("warnings", "shared_memory", "protocol_version")

@@ -23,7 +23,7 @@ SEQUENCE, KIND, LENGTH, CHECKSUM, IS_ASLEEP, NUM_SLEEPS, WAITED_US, NUM_LATE = r
 Waits = tuple[int, int]
 HEADER_WORDS = 16  # A cache line.
 HEADER_BYTES = 4 * HEADER_WORDS
-STEP, SNAPSHOT, PLAN, RESPONSE = range(1, 5)  # A response is a serialised AttachResponse.
+STEP, SNAPSHOT, PLAN, RESPONSE, FEEDBACK = range(1, 6)  # A response is a serialised AttachResponse.
 # What `collect` returns in place of a length.
 NOTHING_YET, GARBLED, TOO_LONG = -1, -2, -3
 _ANY_LENGTH = 2**32

@@ -78,6 +78,7 @@ class Note(NamedTuple):
     prefills: Annotated[Sequence[Ids], Field(max_length=MAX_NUM_SEQS)] = ()  # Each pass's requests, in launch order.
     is_sampled: StrictBool = False  # This note or a later one has the step's samples.
     samples: Annotated[Sequence[Sample], Field(max_length=MAX_NUM_SEQS + 1)] = ()
+    is_planned: StrictBool = False  # The runner is also driven, and ran this step from a plan's arrays.
 
 
 _NOTES: TypeAdapter[Any] = TypeAdapter(Annotated[list[Note], Field(max_length=MAX_OBSERVED_STEPS, fail_fast=True)])

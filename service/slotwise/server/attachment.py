@@ -14,6 +14,7 @@ from slotwise.server.claims import first_touch_bytes
 from slotwise.server.side_process import Feed
 from slotwise.server.workers import Sinks, Worker
 from slotwise.v1 import planner_pb2 as pb
+from slotwise.wire.feedback import read_feedback
 from slotwise.wire.mailbox import Waits
 
 _PLANS_KEPT, _LARGEST_KEPT = 3, 2**19
@@ -65,6 +66,12 @@ class Attachment(Worker):
         for feed in filter(None, (self._verifying, self._recording)):
             feed.restart(self.pipeline.state)
         return pb.AttachResponse(restored=pb.Restored())
+
+    def take_feedback(self, data: bytes | bytearray) -> pb.AttachResponse:
+        feedback = read_feedback(data)
+        if not self.is_copy:
+            self._sinks.metrics.add_prepared(feedback.num_prepared, feedback.num_left_to_engine)
+        return pb.AttachResponse(counted=pb.Counted())
 
     def count_waits(self, waits: Waits) -> None:
         earlier, self._waits = self._waits, waits

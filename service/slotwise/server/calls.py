@@ -162,9 +162,11 @@ def _first_request(requests: Iterator[Any], context: grpc.ServicerContext) -> An
 def _answer(attachment: Attachment, request: pb.AttachRequest) -> pb.AttachResponse:
     kind = request.WhichOneof("message")
     try:
-        if kind not in ("step", "snapshot"):
-            raise WireError("must be a step or a snapshot once the stream is open", "message")
+        if kind not in ("step", "snapshot", "feedback"):
+            raise WireError("must be a step, a snapshot or feedback once the stream is open", "message")
         attachment.claims.for_message(request.ByteSize())
-        return attachment.plan(bytearray(request.step)) if kind == "step" else attachment.restore(request.snapshot)
+        if kind == "step":
+            return attachment.plan(bytearray(request.step))
+        return attachment.restore(request.snapshot) if kind == "snapshot" else attachment.take_feedback(request.feedback)
     except WireError as error:
         return pb.AttachResponse(refusal=attachment.refuse(error))

@@ -63,6 +63,7 @@ class Metrics(Collector):
         self._observed = dict.fromkeys(("counted", "dropped", "refused"), 0)
         self._samples = dict.fromkeys(("matched", "differed", "faulty", "skipped"), 0)
         self._mismatches = 0
+        self._prepared = {"slotwise": 0, "engine": 0}
         self.bucket_sets: list[tuple[str, str]] = []  # Each attached worker's hash and layout.
         self.unobserved_reasons: list[str] = []  # One for each engine that is not observed.
 
@@ -92,6 +93,11 @@ class Metrics(Collector):
     def add_observed(self, result: str, num_steps: int) -> None:
         with self._lock:
             self._observed[result] += num_steps
+
+    def add_prepared(self, by_slotwise: int, by_engine: int) -> None:
+        with self._lock:
+            self._prepared["slotwise"] += by_slotwise
+            self._prepared["engine"] += by_engine
 
     def add_sample(self, result: str) -> None:
         with self._lock:
@@ -132,6 +138,7 @@ class Metrics(Collector):
         yield CounterMetricFamily("slotwise_fallback_steps", "Steps that workers planned alone.", self._fallback_steps)
         yield CounterMetricFamily("slotwise_late_steps", "Steps that workers did not wait for.", self._late_steps)
         yield CounterMetricFamily("slotwise_worker_wait_seconds", "Time that workers waited for plans.", self._waited_s)
+        yield counter("prepared_steps", "Steps of stock engines, by who made their arrays.", "by", dict(self._prepared))
         yield counter("observed_steps", "Steps of observed engines.", "result", observed)
         yield counter(
             "observed_samples", "Sampled passes, by how their arrays compare with the plan.", "result", samples

@@ -105,6 +105,8 @@ class Observation(Worker):
         stats, is_match = layout.as_executed(expected, executed)
         executed_json = layout.executed_passes.dump_json(executed) if executed and self._recording else b""
         self._count(note.number, delta, stats, None, executed_json)
+        if stats.passes:
+            self._sinks.metrics.add_prepared(note.is_planned, not note.is_planned)
         if not is_match:
             self._sinks.metrics.add_mismatch()
             if not self._has_mismatched:

@@ -16,7 +16,7 @@ from slotwise.server.attachment import Attachment
 from slotwise.server.claims import SMALL_MESSAGE_BYTES
 from slotwise.server.memory import OutOfMemoryError
 from slotwise.v1 import planner_pb2 as pb
-from slotwise.wire.mailbox import NOTHING_YET, PLAN, RESPONSE, SNAPSHOT, STEP, TOO_LONG, answer_message
+from slotwise.wire.mailbox import FEEDBACK, NOTHING_YET, PLAN, RESPONSE, SNAPSHOT, STEP, TOO_LONG, answer_message
 from slotwise.wire.shared_memory import IS_SUPPORTED, Link, beside, sealed_memfd
 from slotwise.wire.sizes import max_plan_bytes, max_request_bytes
 
@@ -128,9 +128,12 @@ def answer_messages(link: Link, attachment: Attachment) -> NoReturn:
             link.await_ring()  # Compiled code cannot tell a signal from the end. Python can.
             continue
         kind, data = link.message(length)
-        if kind not in (STEP, SNAPSHOT):
-            raise WireError("must be a step or a snapshot", "message")
-        response = attachment.take(data, outcome, planned_ns / 1e9) if kind == STEP else attachment.restore(data)
+        if kind == STEP:
+            response = attachment.take(data, outcome, planned_ns / 1e9)
+        elif kind in (SNAPSHOT, FEEDBACK):
+            response = attachment.restore(data) if kind == SNAPSHOT else attachment.take_feedback(data)
+        else:
+            raise WireError("must be a step, a snapshot or feedback", "message")
         if response is not None and response.plan:  # It needed more room than the first try had.
             link.send(PLAN, bytearray(response.plan))
         elif response is not None:

@@ -53,8 +53,8 @@ class Worker:
         self.latest: StepStats | None = None  # Its last step that ran a pass.
         self._sinks = sinks
         self.group = sinks.metrics.fleet.join(config, self)
-        is_copy = config.engine_id and (config.rank or config.cp_rank)  # An engine's ranks have the same steps.
-        self._recording = Feed(sinks.recorder, worker_id, config) if sinks.recorder and not is_copy else None
+        self.is_copy = config.engine_id and (config.rank or config.cp_rank)  # An engine's ranks have the same steps.
+        self._recording = Feed(sinks.recorder, worker_id, config) if sinks.recorder and not self.is_copy else None
 
     @property
     def num_steps(self) -> int:

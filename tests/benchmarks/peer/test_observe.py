@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from slotwise.analysis.local_sidecar import local_sidecar
-from slotwise.vllm.observe import register
+from slotwise.vllm.plugin import register
 from tests.benchmarks.peer.outputs import scheduler_outputs, stream_config
 from tests.benchmarks.peer.test_peer import STREAM, each_runner, make_host
 from tests.observe.engines import settled
@@ -43,7 +43,7 @@ def test_the_graphs_and_padding_counted_are_those_that_the_runner_chose(v2, monk
             if host.graph:
                 passes[host.graph[0]] += 1
                 padding += host.graph[1] - output.total_num_scheduled_tokens
-        session = wrapper.slotwise_observer._session
+        session = wrapper.slotwise_attached._observer._session
         assert (session._config.profile, session._probe._shapes.executed) == (
             "cuda-v2" if v2 else "cuda",
             [(*host.graph[:2], False)],

@@ -12,7 +12,7 @@ from slotwise.client.call import CLOSING_S
 from slotwise.client.shared_memory import SharedMemory
 from slotwise.client.stream import Stream
 from slotwise.planner.errors import SlotwiseError, StepError, UnavailableError, WireError
-from slotwise.wire.mailbox import SNAPSHOT, Waits
+from slotwise.wire.mailbox import SNAPSHOT, STEP, Waits
 
 _MAX_STEP_BYTES = 2**25
 _MAX_MESSAGES = 2**16
@@ -81,5 +81,5 @@ class Backlog:
         if message.data is not None:
             self.stream.send(message.kind, message.data, message.waits)
         with suppress(StepError):  # The worker has refused that step too. If not, the next one is out of turn.
-            if self.stream.receive(self._timeout_s) is None and message.kind != SNAPSHOT:
+            if self.stream.receive(self._timeout_s) is None and message.kind == STEP:
                 raise WireError("is out of turn", "step")

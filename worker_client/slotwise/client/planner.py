@@ -141,6 +141,11 @@ class Planner:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
+    def _count_step(self, is_prepared: bool) -> None:
+        """For a stock runner: whether it ran the plan's arrays, or made its own."""
+        if self._sidecar:
+            self._sidecar.feedback.count_step(is_prepared)
+
     def _disown(self) -> None:
         self._is_inherited = True
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from slotwise.client.attach import open_stream
 from slotwise.client.backlog import Backlog, Message
 from slotwise.client.call import CLOSING_S, Endpoint, LateError
+from slotwise.client.feedback import PendingFeedback
 from slotwise.client.patience import Patience
 from slotwise.client.stream import Stream
 from slotwise.planner.core import Pipeline
@@ -16,7 +17,7 @@ from slotwise.planner.errors import InputError, OutOfTurnError, SlotwiseError, S
 from slotwise.planner.plan import Plan
 from slotwise.planner.requests.delta import Delta
 from slotwise.planner.requests.snapshot import take_snapshot
-from slotwise.wire.mailbox import SNAPSHOT, STEP, Waits
+from slotwise.wire.mailbox import FEEDBACK, SNAPSHOT, STEP, Waits
 from slotwise.wire.shared_memory import load_link_kernels
 
 logger = logging.getLogger(__name__)
@@ -40,6 +41,7 @@ class Sidecar:
         self._transport = transport
         self._timeout_s = timeout_s
         self._fallback = fallback
+        self.feedback = PendingFeedback()
         self._patience = Patience(timeout_s, fallback)
         self._backlog: Backlog | None = None  # It has the stream.
         self._in_step: Backlog | None = None  # The same, once the sidecar has been sent the state.
@@ -109,6 +111,7 @@ class Sidecar:
             return None
         else:
             self._is_late, self._retry_interval_s = False, _RETRY_INTERVAL_S / 2
+            self._send_feedback(backlog, is_last=not plan.batches)
             return plan
         self._mirror.check(delta)  # Its error says more, since a refusal on the wire lists no cache faults.
         if not self._fallback:
@@ -125,6 +128,8 @@ class Sidecar:
     def close(self) -> None:
         self._closed, backlog = True, self._backlog
         if backlog is not None:
+            if backlog is self._in_step and self._in_flight is None:
+                self._send_feedback(backlog, is_last=True)
             backlog.shorten(len(backlog.messages), time.monotonic() + CLOSING_S)
             self._drop(CLOSING_S)
 
@@ -142,6 +147,12 @@ class Sidecar:
             raise backlog.failure
         if self._fallback:
             self._wait_s = max(self._wait_s - waited_s, 0)
+
+    def _send_feedback(self, backlog: Backlog, is_last: bool) -> None:
+        """Right after a plan, so that the sidecar reads it while the device runs."""
+        if data := self.feedback.take(is_last):
+            with suppress(UnavailableError):  # The next step finds that out too.
+                backlog.add(Message(FEEDBACK, data, self._waits(), self._mirror.state.num_steps))
 
     def _add_snapshot(self, backlog: Backlog, first_uncounted: int) -> None:
         backlog.add(Message(SNAPSHOT, take_snapshot(self._mirror.state), self._waits(), first_uncounted))

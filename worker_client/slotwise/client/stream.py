@@ -6,8 +6,10 @@ from typing import Any
 from slotwise.client.call import Call, Endpoint
 from slotwise.planner.config import Config
 from slotwise.v1 import planner_pb2 as pb
-from slotwise.wire.mailbox import STEP, Waits
+from slotwise.wire.mailbox import FEEDBACK, SNAPSHOT, STEP, Waits
 from slotwise.wire.refusals import unless_refused
+
+_FIELDS = {STEP: "step", SNAPSHOT: "snapshot", FEEDBACK: "feedback"}
 
 
 class Stream:
@@ -31,7 +33,8 @@ class Stream:
         """gRPC has no way to wake the sidecar ahead of a step."""
 
     def send(self, kind: int, data: bytearray, waits: Waits) -> None:
-        request = pb.AttachRequest(step=bytes(data)) if kind == STEP else pb.AttachRequest(snapshot=bytes(data))
+        request = pb.AttachRequest()
+        setattr(request, _FIELDS[kind], bytes(data))
         request.waited_us, request.num_late = waits
         self._call.outbox.put(request)
 

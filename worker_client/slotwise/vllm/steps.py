@@ -10,7 +10,7 @@ from typing import Any
 from slotwise.planner.arrays import ABSENT
 from slotwise.planner.errors import StepError
 from slotwise.planner.step import BlockChanges, Step
-from slotwise.vllm.adapter.outputs import block_copies, by_request, listed_columns
+from slotwise.vllm.adapter.outputs import Columns, block_copies, by_request, listed_columns
 from slotwise.vllm.adapter.releases import explain
 
 _ZERO = array("i", [0])
@@ -24,14 +24,24 @@ def to_step(scheduler_output: Any, num_rejected_tokens: Mapping[str, int] | None
     Under async scheduling with drafts, `num_rejected_tokens` has, by id, the last step's drafts that were rejected.
     """
     try:
-        listed, outputs, computed, tables, arrivals = listed_columns(scheduler_output)
-        scheduled, drafts, finished = by_request(scheduler_output)
-        finished_ids, counts = tuple(finished), scheduled.values()
+        columns, finished_ids = listed_columns(scheduler_output), tuple(by_request(scheduler_output)[2])
     except StepError:
         raise
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise StepError(explain(error), "scheduler_output") from error
+    return packed_step(scheduler_output, columns, finished_ids, num_rejected_tokens)
+
+
+def packed_step(
+    scheduler_output: Any,
+    listing: Columns,
+    finished_ids: tuple[str, ...],
+    num_rejected_tokens: Mapping[str, int] | None = None,
+) -> Step:
+    """The output's step, with these requests and blocks."""
+    (listed, outputs, computed, tables, arrivals), (scheduled, drafts, _) = listing, by_request(scheduler_output)
     try:
+        counts = scheduled.values()
         pack = _packer(len(listed))
         prompts = num_drafts = num_rejected = _ABSENT * len(listed)
         if drafts:

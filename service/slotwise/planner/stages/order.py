@@ -2,7 +2,7 @@
 
 from slotwise.planner.arrays import Int32Grid, Int32s
 from slotwise.planner.kernel import kernel
-from slotwise.planner.requests.delta import NEW, RUNNING, Delta
+from slotwise.planner.requests.delta import NEW, RESUMED, RUNNING, Delta
 from slotwise.planner.requests.state import NUM_ROWS, StateArrays
 from slotwise.planner.stages.classify import runs_as_decode
 from slotwise.planner.stages.workspace import Scratch, StepSettings
@@ -14,7 +14,9 @@ _HOLE = -1
 def order_rows(step: Delta, settings: StepSettings, state: StateArrays, scratch: Scratch, order: Int32s) -> int:
     """Fill `order`, and in `scratch` the regions' sizes and the swaps that lead to it. Returns the number of swaps."""
     region_sizes, swaps = scratch.region_sizes, scratch.swaps
-    _seat(state.row_order[: state.counters[NUM_ROWS]], step.rows, step.admission, scratch.listed_at, scratch.seats)
+    # vllm-gaudi, whose order has two regions, leaves a request in its row when its table is replaced.
+    keeps_seat = RESUMED if settings.num_regions == 2 else RUNNING
+    _seat(state.row_order[: state.counters[NUM_ROWS]], step, keeps_seat, scratch.listed_at, scratch.seats)
     seated = scratch.seats[: len(order)]
     if settings.num_regions == 2:
         return _decodes_first(step, seated, region_sizes, order, swaps)
@@ -29,8 +31,9 @@ def order_rows(step: Delta, settings: StepSettings, state: StateArrays, scratch:
 
 
 @kernel
-def _seat(last_row_order: Int32s, rows: Int32s, admission: Int32s, listed_at: Int32s, seats: Int32s) -> None:
+def _seat(last_row_order: Int32s, step: Delta, keeps_seat: int, listed_at: Int32s, seats: Int32s) -> None:
     """Fill `seats` with vLLM's persistent batch, before any swap."""
+    rows, admission = step.rows, step.admission
     for row in range(len(listed_at)):
         listed_at[row] = _HOLE
     for index, row in enumerate(rows):
@@ -40,7 +43,7 @@ def _seat(last_row_order: Int32s, rows: Int32s, admission: Int32s, listed_at: In
     num_unseated = len(rows)
     for seat, row in enumerate(last_row_order):
         index = listed_at[row]
-        stays = index != _HOLE and admission[index] == RUNNING
+        stays = index != _HOLE and admission[index] in (RUNNING, keeps_seat)
         seats[seat], listed_at[row] = (index, _HOLE) if stays else (_HOLE, index)
         num_unseated -= stays
     for seat in range(len(last_row_order), len(rows)):

@@ -58,7 +58,10 @@ class Verifier:
 
     def _seat(self, listed: Sequence[Mapping[str, Any]]) -> list[str]:
         """The persistent batch before any swap: remove, add, condense."""
-        staying = {request["id"] for request in listed if request.get("block_ids") is None} & set(self._row_order)
+        # Under decode_first, as in vllm-gaudi, a request also keeps its seat when its table is replaced.
+        replaced_stay = self._requests.keys() if self._config.order == "decode_first" else ()
+        staying = {each["id"] for each in listed if each.get("block_ids") is None or each["id"] in replaced_stay}
+        staying &= set(self._row_order)
         arriving = [request["id"] for request in listed if request["id"] not in staying]
         arriving.sort(key=lambda req_id: req_id in self._requests)
         seats = list(self._row_order)

@@ -3,6 +3,7 @@
 vLLM loads the platform plugin while it is still being imported itself, so each function here imports what it needs.
 """
 
+from contextlib import suppress
 from operator import attrgetter
 from typing import Any
 
@@ -34,6 +35,19 @@ OPTIONS_OF_SOME_RELEASES = {
     "--masked-token-ids": "model_config.masked_token_ids",  # From 0.35.
     "--model-share-config": "model_share_config",  # From 0.36.
 }
+
+
+def has_accelerator(but: object) -> bool:
+    """Whether any of vLLM's platforms or platform plugins answers, other than that of the CPU and this one."""
+    from vllm.platforms import builtin_platform_plugins
+    from vllm.plugins import load_plugins_by_group
+
+    detectors = [detect for name, detect in builtin_platform_plugins.items() if name != "cpu"]
+    for detect in (*detectors, *load_plugins_by_group("vllm.platform_plugins").values()):
+        with suppress(Exception):  # vLLM takes an error for a no.
+            if detect is not but and detect():
+                return True
+    return False
 
 
 def unsupported_options(vllm_config: Any, worker_cls: str) -> list[str]:

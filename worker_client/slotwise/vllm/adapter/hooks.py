@@ -42,7 +42,11 @@ def worker_and_runner(wrapper: Any) -> tuple[Any, Any]:
     """This never raises, since it runs at each step even of an engine that cannot be read."""
     # A wrapper passes unknown names on to its worker, so it can stand in for one that is kept under another name.
     worker = vars(wrapper).get("worker", wrapper)
-    return worker, getattr(worker, "model_runner", None)
+    return worker, worker_runner(worker)
+
+
+def worker_runner(worker: Any) -> Any:
+    return getattr(worker, "model_runner", None)
 
 
 def rank_and_model(worker: Any) -> tuple[Any, str]:

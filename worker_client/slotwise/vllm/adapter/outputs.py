@@ -7,6 +7,8 @@ from typing import Any
 from slotwise.planner.arrays import ABSENT
 from slotwise.planner.errors import StepError
 
+Columns = tuple[list[str], list[int], list[int], list[Any], dict[int, int]]
+
 
 def by_request(scheduler_output: Any) -> tuple[dict[str, int], dict[str, list[int]], set[str]]:
     """The output's own scheduled counts and drafts by id, and its finished ids."""
@@ -22,7 +24,7 @@ def block_copies(scheduler_output: Any) -> Sequence[tuple[int, int]]:
     return scheduler_output.kv_cache_block_copies or ()
 
 
-def listed_columns(scheduler_output: Any) -> tuple[list[str], list[int], list[int], list[Any], dict[int, int]]:
+def listed_columns(scheduler_output: Any) -> Columns:
     """In the scheduler's order: ids, output and computed counts, and new blocks. Then the arrivals' prompts by index.
 
     The counts and blocks may be the output's own lists.
@@ -50,6 +52,14 @@ def listed_columns(scheduler_output: Any) -> tuple[list[str], list[int], list[in
         tables, computed, outputs = ([column[index] for index in order] for column in (tables, computed, outputs))
         arrivals = {row: arrivals[index] for row, index in enumerate(order) if index in arrivals}
     return listed, outputs, computed, tables, arrivals
+
+
+def arrivals_with_context(scheduler_output: Any) -> list[str]:
+    """The new and resumed requests that have a prefix hit."""
+    cached = scheduler_output.scheduled_cached_reqs
+    resumed = getattr(cached, "resumed_req_ids", ())
+    new = [request.req_id for request in scheduler_output.scheduled_new_reqs if request.num_computed_tokens]
+    return new + [req_id for req_id in resumed if cached.num_computed_tokens[cached.req_ids.index(req_id)]]
 
 
 def _num_embeddings(request: Any) -> int:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from slotwise.vllm.adapter.arrays import GaudiArrays, V1Arrays, V2Arrays
 from slotwise.vllm.adapter.config import Settings, cache_settings, graph_settings, kv_groups
+from slotwise.vllm.adapter.gaudi_seam import is_gaudi
 from slotwise.vllm.adapter.readers import Reader
 from slotwise.vllm.adapter.shapes import FlatShapes, GaudiShapes, Shapes
 
@@ -37,7 +38,7 @@ def read_runner(worker: Any) -> Runner:
     is_v2, gaps = hasattr(runner, "cudagraph_manager"), [*_gaps(vllm_config)]
     shapes: Callable[[], Shapes] | None = None
     arrays: Callable[[Callable[[Any], None]], Reader] | None = None
-    if hasattr(runner, "bucketing_manager"):
+    if is_gaudi(runner):
         settings, shapes = _gaudi_settings(runner), partial(GaudiShapes, runner)
         arrays = partial(GaudiArrays, runner)
         gaps += _gaudi_gaps(runner)

@@ -2,7 +2,16 @@
 
 from typing import Any
 
+from slotwise.planner.plan import Plan
 from slotwise.vllm.adapter.readers import Reader
+
+Found = tuple[list[Any], list[list[str]], bool]
+
+
+class PlannedInputs(tuple[Any, Any]):
+    """What a driven runner's `_prepare_inputs` returns. An observer of that runner takes the passes from the plan."""
+
+    plan: Plan
 
 
 class Shapes(Reader):
@@ -12,10 +21,11 @@ class Shapes(Reader):
         super().__init__()
         self.executed: list[Any] = []  # The step's passes, as in the `executed.py` of their layout.
         self.prefill_ids: list[list[str]] = []  # In launch order, where prefills have passes of their own.
+        self.is_planned = False  # Whether the step's arrays came from a plan.
 
-    def finish(self) -> tuple[list[Any], list[list[str]]]:
-        found = self.executed, self.prefill_ids
-        self.executed, self.prefill_ids, self.scheduler_output = [], [], None
+    def finish(self) -> Found:
+        found = self.executed, self.prefill_ids, self.is_planned
+        self.executed, self.prefill_ids, self.is_planned, self.scheduler_output = [], [], False, None
         return found
 
 
@@ -59,10 +69,19 @@ class GaudiShapes(Shapes):
         self._watch(hpu_runner, "_form_prefill_batch", self._read_prefill)
         self._watch(hpu_runner, "_create_decode_input_data", self._read_decode)
         self._watch(hpu_runner, "_check_config", self._read_shape)
+        self._watch(hpu_runner, "_prepare_inputs", self._read_plan)
 
     def start(self, scheduler_output: Any) -> None:
         super().start(scheduler_output)
         self._prefills, self._decodes, self._decode_needs = [], [], []
+
+    def _read_plan(self, planned: Any, *_: Any, **__: Any) -> None:
+        if isinstance(planned, PlannedInputs):
+            self.is_planned, plan = True, planned.plan
+            self.prefill_ids = [batch.req_ids for batch in plan.batches if batch.phase == "prefill"]
+            for stats in plan.stats().passes:
+                loads = self._prefills if stats.phase == "prefill" else self._decodes
+                loads.append([stats.phase, stats.num_reqs, stats.num_tokens, stats.num_blocks, stats.need])
 
     def _read_prompt_need(self, _: Any, batch_size: int, seq_len: int, ctx: int = 0) -> None:
         self._prompt_need = int(batch_size), int(seq_len), int(ctx)

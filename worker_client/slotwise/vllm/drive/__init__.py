@@ -6,5 +6,9 @@ VARIABLE = "SLOTWISE_DRIVE"
 
 
 def platform() -> str | None:
-    """An active platform plugin displaces CUDA."""
-    return "slotwise.vllm.drive.host.DrivePlatform" if os.environ.get(VARIABLE) else None
+    """The example worker's platform, only for a host that has no other: an active plugin would displace it."""
+    if not os.environ.get(VARIABLE, "").strip():
+        return None
+    from slotwise.vllm.adapter.drive import has_accelerator
+
+    return None if has_accelerator(but=platform) else "slotwise.vllm.drive.host.DrivePlatform"

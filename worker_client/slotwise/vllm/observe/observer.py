@@ -80,7 +80,7 @@ class Observer:
 class _Session:
     def __init__(self, endpoint: Endpoint, worker: Any) -> None:
         engine = recognise(worker)
-        self._config = engine.config
+        self._config, self._is_ours = engine.config, engine.name.startswith("slotwise.")
         self._requests = Requests(engine.kept_groups)
         self._number = self._epoch = 0
         # A step is held until the next, since an engine may pick its shapes after `execute_model`.
@@ -132,9 +132,9 @@ class _Session:
     def _finish_step(self) -> None:
         if self._running:
             (epoch, int32s, fields, copies, brought_back), self._running = self._running, None
-            executed, prefills = self._probe.finish()
+            executed, prefills, is_planned = self._probe.finish()
             is_sampled, samples, arrays = self._sampler.finish() if self._sampler else (False, [], b"")
-            note = Note._make((*fields, executed, copies, prefills, is_sampled, samples))
+            note = Note._make((*fields, executed, copies, prefills, is_sampled, samples, is_planned or self._is_ours))
             self._send(Report(epoch, int32s + arrays, note, brought_back))
 
     def _report(self, report: Report) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from slotwise.vllm.adapter.readers import Reader
 from slotwise.vllm.adapter.releases import explain
-from slotwise.vllm.adapter.shapes import Shapes
+from slotwise.vllm.adapter.shapes import Found, Shapes
 from slotwise.vllm.observe.log import logger
 
 
@@ -60,7 +60,7 @@ class Probe:
         self._watch = Watch(self._shapes, "Slotwise models this engine's shapes")
         self.start = self._shapes.start
 
-    def finish(self) -> tuple[list[Any], list[list[str]]]:
-        """The step's passes, as in the `executed.py` of their layout, and the requests of each prefill pass."""
+    def finish(self) -> Found:
+        """The step's passes, the requests of each prefill pass, and whether the arrays came from a plan."""
         found = self._shapes.finish()
-        return ([], []) if self._watch.is_broken else found
+        return ([], [], False) if self._watch.is_broken else found
