@@ -12,7 +12,7 @@ OLDEST_VENV ?= .venv-oldest
 PROTOC := $(STUBS_VENV)/bin/python -m grpc_tools.protoc -I proto slotwise/v1/planner.proto
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo install install-vllm test test-quick test-oldest test-engines test-vllm $(VLLM_TESTS)
+.PHONY: demo install install-vllm test test-quick test-oldest test-engines test-gaudi test-vllm $(VLLM_TESTS)
 .PHONY: bench lint stubs check-stubs
 
 demo: install
@@ -35,6 +35,10 @@ test-oldest: $(OLDEST_VENV)/.floors
 
 test-engines: install
 	SLOTWISE_TEST_RELEASES=1 $(BIN)/pytest tests/releases
+
+# In the environment of $(PYTHON), which needs this package with its test extra. It skips without vllm-gaudi.
+test-gaudi:
+	$(PYTHON) -m pytest --numprocesses 2 tests/gaudi_host
 
 # The folder of an environment's kernels. Environments that have the same Numba share one.
 kernels = $(CURDIR)/.venv-kernels/numba-$$($(1)/bin/python -c 'import numba; print(numba.__version__)')

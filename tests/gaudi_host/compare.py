@@ -32,6 +32,10 @@ def stock_run(runner, steps):
 
     runner._update_states, passes = noting, []
     for output in real_outputs(steps):
+        for new in output.scheduled_new_reqs:  # A departure. The runner would return these drafts as tokens.
+            num_drafts = len(output.scheduled_spec_decode_tokens.pop(new.req_id, ()))
+            output.num_scheduled_tokens[new.req_id] -= num_drafts
+            output.total_num_scheduled_tokens -= num_drafts
         passes.append(run_step(runner, output))
         buckets.prompt_buckets[:], buckets.decode_buckets[:] = warmed  # Plans do not remember missed shapes.
     del runner._update_states

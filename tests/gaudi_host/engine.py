@@ -49,7 +49,7 @@ def gaudi_engine(folder, model, **options):
     folder = Path(folder)
     os.environ.update(
         {name: value for name, value in ENVIRONMENT.items() if "OFFLINE" not in name},
-        TORCHDYNAMO_DISABLE="1",
+        VLLM_LOGGING_LEVEL="WARNING",
         VLLM_CACHE_ROOT=str(folder / "cache"),
         VLLM_PLUGINS=",".join([*(name for group in PLUGINS.values() for name in group), "slotwise_drive"]),
         VLLM_USE_FAKE_HPU="1",

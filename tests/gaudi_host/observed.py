@@ -67,7 +67,7 @@ def main():
 
         runner.defragmenter, runner._resolve_block = None, lambda block: 9 if block == 60 else block
         found["planted"] = run(sidecar, runner, SOUND[:3])
-    print(json.dumps(found))
+    print("RESULT", json.dumps(found))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ METADATA = "slot_mapping", "seq_lens_tensor", "context_lens_tensor", "attn_bias"
 
 
 def token_at(req_id, positions):
-    return (zlib.crc32(req_id.encode()) + 7 * np.asarray(positions)) % 30_000
+    return (zlib.crc32(req_id.encode()) + 7 * np.asarray(positions, np.int64)) % 30_000
 
 
 def run_step(runner, output):
@@ -76,7 +76,9 @@ def digests(each):
 def differences(stock, driven):
     """For one step, each way in which the passes differ. docs/gaudi.md lists the departures, which are named here."""
     if [each["req_ids"] for each in stock] != [each["req_ids"] for each in driven]:
-        kind = "departure: writer first" if _reads_early(stock) and not _reads_early(driven) else "order"
+        kind = "departure: writer first" if _reads_early(stock) else "departure: readers last"
+        if _reads_early(driven) or not _reads_early(driven[::-1]):  # Only a hit within the step may change the order.
+            kind = "order"
         by_ids = {tuple(each["req_ids"]): each for each in driven}
         pairs = [(each, by_ids[ids]) for each in stock if (ids := tuple(each["req_ids"])) in by_ids]
         return Counter([kind]) + Counter(found for pair in pairs for found in _in_pass(*pair))
@@ -94,7 +96,7 @@ def _reads_early(passes):
 
 
 def _in_pass(stock, driven):
-    if stock.get("drafts"):
+    if stock.get("drafts") and driven.get("drafts"):
         stock, driven = _real_rows(stock), _real_rows(driven)
         yield "departure: drafts"
     if len(owners := stock.get("logits_requests", ())) > len(driven.get("logits_requests", ())):
@@ -106,6 +108,12 @@ def _in_pass(stock, driven):
     if set(stock["discarded"]) < set(driven["discarded"]) and stock["context_lens_tensor"] is not None:
         stock = stock | {"discarded": driven["discarded"]}
         yield "departure: no sample in mid-replay"
+    if stock["context_lens_tensor"] is None and "lengths" not in stock:
+        count, right = len(stock["req_ids"]), stock["token_ids"].clone()
+        right[:count, 0] = torch.tensor([*map(token_at, stock["req_ids"], stock["positions"][:, 0].tolist())])
+        if not torch.equal(stock["token_ids"], right):
+            stock = stock | {"token_ids": right}
+            yield "departure: a returning decode's own token"
     if stock["attn_bias"] is not None and stock["block_list"] is not None:
         stock, driven = _real_context(stock), _real_context(driven)
         yield "departure: merged context"
@@ -128,4 +136,7 @@ def _real_context(each):
     """A merged pass's context, without its padding, and what its real tokens see of that and of each other."""
     (context,), (query,), blocks = each["context_lens_tensor"], each["seq_lens_tensor"], each["block_list"]
     bias = each["attn_bias"][0, 0, :query]
-    return each | {"block_list": blocks[blocks >= 0], "attn_bias": torch.cat([bias[:, :context], bias[:, 16 * len(blocks) :]], 1)}
+    return each | {
+        "block_list": blocks[blocks >= 0],
+        "attn_bias": torch.cat([bias[:, :context], bias[:, 16 * len(blocks) :]], 1),
+    }

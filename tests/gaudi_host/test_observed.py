@@ -1,22 +1,15 @@
 """The arrays and launch order of vllm-gaudi's unedited runner, checked by a real sidecar."""
 
-import json
-import subprocess
-import sys
-
 import pytest
 
-from tests.commands import ROOT
-from tests.gaudi_host.engine import why_unavailable
+from tests.gaudi_host.programs import needs_gaudi, run
 
-pytestmark = pytest.mark.skipif(bool(why_unavailable()), reason=str(why_unavailable()))
+pytestmark = needs_gaudi
 
 
 @pytest.fixture(scope="module")
 def found():
-    command = [sys.executable, "-m", "tests.gaudi_host.observed"]
-    printed = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True, timeout=600).stdout
-    return json.loads(next(line for line in printed.splitlines() if line.startswith(b'{"sound"')))
+    return run("observed")[0]
 
 
 @pytest.mark.parametrize("case", ["sound", "defragmented"])

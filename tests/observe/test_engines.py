@@ -8,9 +8,9 @@ import pytest
 
 from slotwise.analysis.local_sidecar import local_sidecar
 from slotwise.planner.settings.kv_group import KVGroup
-from slotwise.vllm.plugin import register
 from slotwise.vllm.observe.engines import UnknownEngineError, recognise
 from slotwise.vllm.observe.observer import Observer
+from slotwise.vllm.plugin import register
 from tests.cases import config, known, new
 from tests.commands import eventually
 from tests.observe.engines import GaudiRunner, Runner, V1Runner, observe, spec_of, worker

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from slotwise.analysis.local_sidecar import local_sidecar
-from slotwise.vllm.plugin import register
 from slotwise.vllm.observe.observer import Observer
+from slotwise.vllm.plugin import register
 from tests.cases import config, new
 from tests.observe.engines import settled, worker
 from tests.scheduler_outputs import scheduler_output

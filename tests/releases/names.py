@@ -5,7 +5,7 @@ reads.py finds the names themselves. Add to these tables when it reports a read 
 
 from itertools import pairwise
 
-from slotwise.vllm.adapter import drive, results
+from slotwise.vllm.adapter import drive, gaudi_seam, results
 
 RELEASES = ["0.26.0", "0.27.0", "0.27.1", *(f"0.{minor}.0" for minor in range(28, 37))]
 
@@ -31,6 +31,7 @@ OWNERS = {
     "vllm_config": CONFIG + "VllmConfig",
     **dict.fromkeys(("model", "model_config"), CONFIG + "ModelConfig"),
     **dict.fromkeys(("scheduler", "scheduler_config"), CONFIG + "SchedulerConfig"),
+    "parallel_config": CONFIG + "ParallelConfig",
     "parallel": CONFIG + "ParallelConfig",
     "compilation": CONFIG + "CompilationConfig",
     "speculation": CONFIG + "SpeculativeConfig",
@@ -76,14 +77,18 @@ OWNERS = {
     "graphs": (V1_GRAPHS, V2_GRAPHS),
     "descriptor": "vllm.forward_context:BatchDescriptor",
     "shape": "vllm.v1.worker.gpu.cudagraph_utils:BatchExecutionDescriptor",
-    **dict.fromkeys(("hpu_runner", "runner.bucketing_manager"), HPU + "HPUModelRunner"),
+    **dict.fromkeys(("hpu_runner", "runner.bucketing_manager", "_runner.input_batch"), HPU + "HPUModelRunner"),
     **dict.fromkeys(("buckets", "bucketing_manager"), "vllm_gaudi.extension.bucketing.common:HPUBucketingManager"),
     "contents": HPU + "BatchContents",
     "hpu_module": HPU.removesuffix(":"),
     "hpu_batch": "vllm_gaudi.v1.worker.hpu_input_batch:InputBatch",
     "prefill": HPU + "PrefillInputData",
     "decode": HPU + "DecodeInputData",
-    "defragmenter": "vllm_gaudi.extension.defragmentation:OnlineDefragmenter",
+    **dict.fromkeys(("defragmenter", "type(defragmenter)"), "vllm_gaudi.extension.defragmentation:OnlineDefragmenter"),
+    "hpu_request": "vllm_gaudi.v1.worker.hpu_input_batch:CachedRequestState",
+    "hpu_phases": HPU + "PromptDecodeInfo",
+    "hpu_metadata": "vllm_gaudi.v1.attention.backends.hpu_attn:HPUAttentionMetadataV1",
+    "profiler.enabled": "vllm_gaudi.extension.profiler:HabanaHighLevelProfiler",
     **{
         f"metadata.{name}": "vllm_gaudi.attention.backends.hpu_attn:HPUAttentionMetadata"
         for name in ("is_prompt", "slot_mapping", "block_list", "block_groups", "context_lens_tensor")
@@ -98,7 +103,14 @@ NOT_THE_ENGINES = {
     "super().stop",
     "manager.__name__",
     "execute_model.is_observed",
+    "hf_text_config.attention_chunk_size",
+    "dtype.itemsize",
+    "tokens.dtype",
+    "planned.plan",
 }
+# Variables that hold our own objects or torch, and members that only arrays and signatures have.
+NOT_THE_ENGINES_HOLDERS = {"batch", "plan", "plan.stats()", "stats", "_torch"}
+NOT_THE_ENGINES_MEMBERS = {"astype", "tolist", "to", "type", "masked_fill_", "parameters"}
 
 _SPECS = "FullAttentionSpec", "SlidingWindowSpec", "ChunkedLocalAttentionSpec", "MambaSpec", "RSWASpec"
 _MANAGERS = "FullAttention", "SinkFullAttention", "SlidingWindow", "ChunkedLocalAttention", "Mamba"
@@ -125,6 +137,8 @@ _SHAPE = "block_size", "num_kv_heads", "head_size", "dtype"
 # Functions that use names which their code does not spell out.
 INDIRECT = {
     "hooks.py:hook_workers": [],
+    "gaudi_seam.py:require_known_seam": [member(OWNERS["hpu_runner"], name) for name in gaudi_seam.METHODS],
+    "gaudi_seam.py:wrap_seam": [],
     "hooks.py:worker_and_runner": [WORKERS + "WorkerWrapperBase.worker"],
     "results.py:watch_results": [member(OWNERS["worker"], name) for name in results._METHODS],
     "results.py:when_fetched": [member(OWNERS["result.get_output"], "get_output")],

@@ -10,7 +10,7 @@ from tests.releases import names
 ADAPTER = Path(slotwise.vllm.adapter.__file__).parent
 _BY_STRING = {"getattr", "hasattr", "setattr", "_watch"}  # Each takes an object and the name of an attribute.
 _INDIRECT = {"attrgetter", "methodcaller", "vars", "import_module", "__import__", "eval"}
-_OF_BUILTINS = {name for kind in (type, dict, list, set, str) for name in dir(kind)}
+_OF_BUILTINS = {name for kind in (type, dict, list, set, str) for name in dir(kind)} | names.NOT_THE_ENGINES_MEMBERS
 _CLASS_NAME = re.compile(r"[A-Z]\w*[a-z]\w*")
 
 
@@ -43,7 +43,10 @@ class _Scan(ast.NodeVisitor):
     def __init__(self, path):
         self.found, self.unknown = {}, []
         self._file, self._function = path.name, None
-        self._imported, self._others = {}, {"self"}  # Names that come from vLLM, and names that do not.
+        self._imported, self._others = (
+            {},
+            {"self", *names.NOT_THE_ENGINES_HOLDERS},
+        )  # Names that come from vLLM, and names that do not.
         self.visit(ast.parse(path.read_text()))
 
     def visit_Import(self, node):

@@ -167,6 +167,8 @@ def _answer(attachment: Attachment, request: pb.AttachRequest) -> pb.AttachRespo
         attachment.claims.for_message(request.ByteSize())
         if kind == "step":
             return attachment.plan(bytearray(request.step))
-        return attachment.restore(request.snapshot) if kind == "snapshot" else attachment.take_feedback(request.feedback)
+        return (
+            attachment.restore(request.snapshot) if kind == "snapshot" else attachment.take_feedback(request.feedback)
+        )
     except WireError as error:
         return pb.AttachResponse(refusal=attachment.refuse(error))

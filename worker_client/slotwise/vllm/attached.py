@@ -50,5 +50,7 @@ def _driver_for(target: str, worker: Any) -> Driver | None:
     try:
         return Driver(target, worker)
     except Exception as error:
-        logger.warning("Slotwise does not drive this release of vllm-gaudi, and can only observe it. %s", explain(error))
+        logger.warning(
+            "Slotwise does not drive this release of vllm-gaudi, and can only observe it. %s", explain(error)
+        )
         return None

@@ -3,6 +3,7 @@
 import copy
 import sys
 from collections.abc import Iterable, Sequence
+from itertools import compress
 from typing import Any
 
 from slotwise.vllm.adapter.arrays import GAUDI_MODULE
@@ -62,6 +63,10 @@ class GaudiRows:
             self._defragmenter, defragmenter.update_mapping = defragmenter, note_move
             return {*range(len(self.places))}
         return moved
+
+    def in_prompt(self) -> list[str]:
+        hpu_batch = self._runner.input_batch
+        return [*compress(self.req_ids, (self.contexts < hpu_batch.num_prompt_tokens[: hpu_batch.num_reqs]).tolist())]
 
     def tables(self) -> Iterable[tuple[str, list[int]]]:
         """Of every unfinished request, scheduled or not."""

@@ -63,7 +63,7 @@ def uncovered_features(hpu_runner: Any) -> Iterator[str]:
         "kernel blocks that differ from the cache's": hpu_runner.attn_block_size != hpu_runner.block_size,
         "a scratch block inside the cache": kv_cache_config.num_blocks != hpu_runner._PAD_BLOCK_ID,
         "M-RoPE": hpu_runner.uses_mrope,
-        "LoRA": vllm_config.lora_config,
+        "LoRA adapters": vllm_config.lora_config,
         "a KV connector": vllm_config.kv_transfer_config,
         "data parallelism": vllm_config.parallel_config.data_parallel_size > 1,
         "a drafter other than ngram": speculation and speculation.method != "ngram",

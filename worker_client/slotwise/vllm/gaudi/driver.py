@@ -27,7 +27,7 @@ from slotwise.vllm.gaudi.settings import driving_config
 from slotwise.vllm.gaudi.steps import DeviceSteps
 from slotwise.vllm.observe.log import logger
 
-_OWN = "The engine prepares %s itself, in a launch order that Slotwise keeps safe: %s"
+_OWN = "The engine prepares %s, in a launch order that Slotwise keeps safe: %s"
 
 
 class Driver:
@@ -84,8 +84,8 @@ class Driver:
 
     def _start_step(self) -> None:
         rows, (scheduled, drafts, _) = self._rows, by_request(self._output)
-        # A decode that must run as a prefill cannot have its drafts judged there.
-        if drafts and (early := drafts.keys() & dict(writers_and_readers(rows, self._output))):
+        # The runner cannot judge drafts in a prefill pass, and would return each as a token.
+        if drafts and (early := drafts.keys() & {*rows.in_prompt(), *dict(writers_and_readers(rows, self._output))}):
             self._output = rows.drop_drafts(self._output, early)
             scheduled = by_request(self._output)[0]
         if self.planner is None:
@@ -166,7 +166,7 @@ class Driver:
         if isinstance(error, StepError):
             self._say_once("refused", _OWN, "each step that is refused", f"the first is refused as {error}")
         else:
-            self._say_once(type(error).__name__, _OWN, "each step that fails in the plugin", explain(error))
+            self._say_once(type(error).__name__, _OWN, "each step that fails in the plugin", repr(error))
         if self.planner and self._plan is None:
             self._steps.start_afresh()
 

@@ -36,7 +36,9 @@ def _sharing(runner: Any, config: Config) -> Settings:
         logger.warning(_ALONE, f"{BUDGET_VARIABLE} must be a size such as 2GiB, and is {text!r}")
     elif windows.decode_blocks or windows.chunk_blocks:
         logger.warning(_ALONE, "this model has windowed layers")
-    elif not any(can_group and blocks and rows + config.merged_prefill > 1 for rows, _, blocks in config.prompt_buckets):
+    elif not any(
+        can_group and blocks and rows + config.merged_prefill > 1 for rows, _, blocks in config.prompt_buckets
+    ):
         logger.warning(_ALONE, "no warmed bucket has both context and several rows; raise VLLM_PROMPT_BS_BUCKET_MAX")
     else:
         logger.info("Slotwise lets prefills with context share a pass of up to %d bytes of attention", budget)
