@@ -15,6 +15,8 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 from tests.gaudi_host.engine import gaudi_engine, worker_of
 from tests.gaudi_host.seam_cases import CONTIGUOUS, GROUPED
 
@@ -23,6 +25,7 @@ NEAR_TIE = 0.25  # Two steps of bfloat16, at logits from 16 to 32.
 BLOCK, NUM_TOKENS = 16, 14
 LIMITS = {"block_size": BLOCK, "max_model_len": 128, "max_num_seqs": 8, "max_num_batched_tokens": 96}
 WINDOWS = {"hf_overrides": {"layer_types": ["sliding_attention", "full_attention"] * 15, "sliding_window": 32}}
+CROWDED = {"num_gpu_blocks_override": 9, "max_num_batched_tokens": 48}
 NGRAM = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}}
 NOTES = [
     "The secret word is banana. Remember it well, because you will be asked for it later on. Nothing else matters.",
@@ -50,8 +53,8 @@ class Scenario(NamedTuple):
 
 
 SCENARIOS = {
-    "synchronous": Scenario({"num_gpu_blocks_override": 11}, GROUPED, is_structured=True),
-    "async": Scenario({"num_gpu_blocks_override": 11, "async_scheduling": True}, GROUPED, is_structured=True),
+    "synchronous": Scenario(CROWDED, GROUPED, is_structured=True),
+    "async": Scenario(CROWDED | {"async_scheduling": True}, GROUPED, is_structured=True),
     "contiguous": Scenario({"async_scheduling": True}, CONTIGUOUS | {"VLLM_DEFRAG_THRESHOLD": "2"}),
     "drafts": Scenario(NGRAM),
     "merged": Scenario({}, {"VLLM_MERGED_PREFILL": "true", "SLOTWISE_PREFILL_MEMORY_BUDGET": "1GiB"}),
@@ -90,7 +93,7 @@ def run(engine, scenario, at_half_time):
         core.add_request(str(len(asked) - 1), {"prompt_token_ids": prompt}, engine.params(NUM_TOKENS, is_structured))
 
     while waiting or core.has_unfinished_requests():
-        if waiting and num_steps % 6 == 0:
+        if waiting and num_steps % 4 == 0:
             for request in waiting.pop():
                 add(*request)
             if len(waiting) == 3:
@@ -108,7 +111,7 @@ def run(engine, scenario, at_half_time):
 
 def count_features(runner, seen):
     """What the launched passes show of the features that the scenario is there for."""
-    prepare = runner._prepare_inputs
+    prepare, warmed = runner._prepare_inputs, {*runner.seen_configs}
 
     def counting(output, *arguments):
         inputs = prepare(output, *arguments)
@@ -120,6 +123,8 @@ def count_features(runner, seen):
         seen["drafts"] += bool(decode.spec_decode_metadata)
         seen["window lists"] += bool(decode.num_decodes) and decode.attn_metadata.window_block_list is not None
         for ids, metadata in zip(prefills.request_ids, prefills.attn_metadata, strict=True):
+            shape = "prompt", *metadata.slot_mapping.shape, metadata.num_blocks()
+            seen["cold groups with context"] += shape[1] > 1 and shape[3] > 0 and shape not in warmed
             seen["grouped" if metadata.block_list is None else "grouped with context"] += len(ids) > 1
             ends = metadata.context_lens_tensor + metadata.seq_lens_tensor
             seen["chunks"] += sum(int(end) < runner.requests[i].num_tokens for i, end in zip(ids, ends, strict=False))
@@ -152,6 +157,9 @@ def generate(name, folder, kill):
     scenario, seen = SCENARIOS[name], Counter()
     os.environ.update(scenario.variables)
     engine = Engine(folder, **scenario.options)
+    if name == "shared_context":  # An eager engine skips its warm-up. One shape stands in for it.
+        torch.inference_mode()(engine.runner._prepare_dummy_scenario)((1, BLOCK, 0), None)
+        worker_of(engine.llm).compile_or_warm_up_model()
     if scenario.breaks_plugin:
         break_plugin()
     if name == "uncovered":

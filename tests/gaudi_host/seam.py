@@ -29,7 +29,7 @@ def run_step(runner, output):
     output, last_rows = runner.scheduler_output, batch.prev_req_id_to_index or {}
     for row, req_id in enumerate(batch.req_ids):
         positions = batch.num_computed_tokens_cpu[row] + np.arange(output.num_scheduled_tokens[req_id])
-        if req_id not in last_rows:  # Or its token is on the device alone.
+        if req_id not in last_rows or len(positions) > 1:  # Or its token is on the device alone.
             batch.token_ids_cpu[row, positions] = token_at(req_id, positions)
     runner._ensure_decodes_first(output)
     if not runner.vllm_config.speculative_config:

@@ -33,6 +33,7 @@ def test_every_answer_is_that_of_the_request_alone(tmp_path):
             seen, samples = Counter(found["seen"]), {} if kill else sidecar.scrape()
         (tmp_path / f"{name}.json").write_text(json.dumps(found))
         assert [feature for feature in features if not seen[feature]] == [], name
+        assert not seen["cold groups with context"], name
         assert bool(seen["own steps"]) == ("own steps" in features), name
         assert log.count("prepares every step") == (name == "uncovered"), name
         assert ("planning in this process until" in log) == bool(kill), name

@@ -86,6 +86,7 @@ OWNERS = {
     "decode": HPU + "DecodeInputData",
     **dict.fromkeys(("defragmenter", "type(defragmenter)"), "vllm_gaudi.extension.defragmentation:OnlineDefragmenter"),
     "hpu_request": "vllm_gaudi.v1.worker.hpu_input_batch:CachedRequestState",
+    "hpu_worker": "vllm_gaudi.v1.worker.hpu_worker:HPUWorker",
     "hpu_phases": HPU + "PromptDecodeInfo",
     "hpu_metadata": "vllm_gaudi.v1.attention.backends.hpu_attn:HPUAttentionMetadataV1",
     "profiler.enabled": "vllm_gaudi.extension.profiler:HabanaHighLevelProfiler",

@@ -8,17 +8,19 @@ from slotwise.vllm.adapter.gaudi_seam import is_gaudi, is_gaudi_host
 from slotwise.vllm.adapter.hooks import worker_runner
 from slotwise.vllm.adapter.releases import explain
 from slotwise.vllm.gaudi.driver import Driver
+from slotwise.vllm.gaudi.settings import prepare_warm_up
 from slotwise.vllm.observe.log import logger
 from slotwise.vllm.observe.observer import Observer
 
 
-def load_kernels() -> None:
-    """Before the engine serves, since a first compile takes a minute."""
+def prepare_to_drive(worker: Any) -> None:
+    """The kernels are loaded before the engine serves, since a first compile takes a minute."""
     try:
         if is_gaudi_host():
+            prepare_warm_up(worker)
             connect(EMBEDDED, Config(profile="gaudi", num_blocks=1, max_num_seqs=1, max_model_len=128)).close()
     except Exception as error:
-        logger.warning("Slotwise cannot load its kernels ahead of the first step: %s", explain(error))
+        logger.warning("Slotwise cannot prepare for the first step: %s", explain(error))
 
 
 class Attached:

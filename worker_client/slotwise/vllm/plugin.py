@@ -42,14 +42,14 @@ def register() -> None:
 
 def _hook_workers(drive: str, observe: str) -> bool:
     from slotwise.vllm.adapter.hooks import hook_workers, worker_and_runner
-    from slotwise.vllm.attached import Attached, load_kernels
+    from slotwise.vllm.attached import Attached, prepare_to_drive
 
-    def on_start() -> None:
+    def on_start(wrapper: Any) -> None:
         # Not as the plugin loads. From 0.31, `vllm serve` loads plugins before it sets up logging, which loses
         # the line, and a forked process does not load them again.
         logger.info("Slotwise is loaded, and waits for a worker's first step")
         if drive:
-            load_kernels()
+            prepare_to_drive(worker_and_runner(wrapper)[0])
 
     def before_step(wrapper: Any, scheduler_output: Any) -> None:
         own, (worker, runner) = vars(wrapper), worker_and_runner(wrapper)

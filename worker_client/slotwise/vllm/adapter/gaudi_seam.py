@@ -87,7 +87,8 @@ def attention_dimensions(hpu_runner: Any) -> Settings:
 
 def wrap_seam(hpu_runner: Any, wrappers: dict[str, Callable[..., Any]], is_ordered: Callable[[], bool]) -> Any:
     """Each wrapper gets the runner's own method, and then its arguments. Returns what undoes the wrapping."""
-    hpu_module, hpu_batch = sys.modules[GAUDI_MODULE], hpu_runner.input_batch
+    hpu_module: Any = sys.modules[GAUDI_MODULE]
+    hpu_batch = hpu_runner.input_batch
     own_sort, attributes = hpu_module.ensure_multi_token_decodes_last, vars(hpu_runner)
     replaced = {name: attributes[name] for name in METHODS if name in attributes}
 
@@ -107,3 +108,32 @@ def wrap_seam(hpu_runner: Any, wrappers: dict[str, Callable[..., Any]], is_order
     attributes.update({name: wrapped(wrappers[name], getattr(hpu_runner, name)) for name in METHODS})
     hpu_module.ensure_multi_token_decodes_last = sort
     return unwrap
+
+
+def warm_shared_prefills(hpu_worker: Any, is_wanted: Callable[[int, int, int], object]) -> None:
+    """The runner warms a bucket by running such requests, and never groups those with context. Have it do so.
+
+    `is_wanted` takes a bucket with context and several rows.
+    """
+    own_warm_up = hpu_worker.compile_or_warm_up_model
+
+    def warm_up() -> Any:
+        import torch
+
+        result, hpu_runner = own_warm_up(), hpu_worker.model_runner
+        buckets = hpu_runner.bucketing_manager
+        if hpu_runner.seen_configs:  # It is empty if warm-up is skipped.
+            hpu_runner._can_merge_prefill_contents = lambda *_: True
+            for bucket in [bucket for bucket in buckets.prompt_buckets if bucket[0] > 1 and bucket[2]]:
+                if is_wanted(*bucket):
+                    torch.inference_mode()(hpu_runner._prepare_dummy_scenario)(bucket, None)
+            del hpu_runner._can_merge_prefill_contents
+        return result
+
+    hpu_worker.compile_or_warm_up_model = warm_up
+
+
+def warmed_prompts(hpu_runner: Any) -> set[tuple[int, int, int]]:
+    """The prompt shapes that the runner has launched."""
+    shapes = (shape for phase, *shape in hpu_runner.seen_configs if phase == "prompt")
+    return {(rows, query, entries // rows) for rows, query, entries in shapes}

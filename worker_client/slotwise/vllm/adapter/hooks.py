@@ -6,9 +6,9 @@ from typing import Any
 
 
 def hook_workers(
-    on_start: Callable[[], None], before_step: Callable[[Any, Any], None], on_shutdown: Callable[[Any], None]
+    on_start: Callable[[Any], None], before_step: Callable[[Any, Any], None], on_shutdown: Callable[[Any], None]
 ) -> bool:
-    """The last two get the worker's wrapper, and `before_step` its SchedulerOutput too. False if already hooked."""
+    """Each gets the worker's wrapper, and `before_step` its SchedulerOutput too. False if already hooked."""
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
     # All are read before any is replaced, so that a release that lacks one is left as it was.
@@ -19,8 +19,9 @@ def hook_workers(
 
     @functools.wraps(init_worker)
     def observed_init_worker(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
-        on_start()
-        return init_worker(wrapper, *args, **kwargs)
+        result = init_worker(wrapper, *args, **kwargs)
+        on_start(wrapper)
+        return result
 
     @functools.wraps(execute_model)
     def observed_execute_model(wrapper: Any, *args: Any, **kwargs: Any) -> Any:

@@ -48,7 +48,7 @@ class Driver:
             self._connect(target, worker, runner)
         except Exception as error:
             logger.exception(_OWN, "every step", explain(error))
-        wrappers = {
+        wrappers: dict[str, Any] = {
             "execute_model": self._execute_model,
             "sample_tokens": self._sample_tokens,
             "_ensure_decodes_first": self._ensure_decodes_first,

@@ -16,7 +16,7 @@ def writers_and_readers(rows: GaudiRows, output: Any) -> list[tuple[str, str]]:
     if not (readers := arrivals_with_context(output)):
         return []
     req_ids, contexts, table, size = rows.req_ids, rows.contexts, rows.block_table, rows.block_size
-    ends = contexts + [*map(by_request(output)[0].__getitem__, req_ids)]
+    ends = np.add(contexts, [*map(by_request(output)[0].__getitem__, req_ids)])
     pairs = []
     for reader in map(req_ids.index, readers):
         # A prefix hit shares a block in the same column.
