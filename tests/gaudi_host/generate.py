@@ -25,7 +25,7 @@ NEAR_TIE = 0.25  # Two steps of bfloat16, at logits from 16 to 32.
 BLOCK, NUM_TOKENS = 16, 14
 LIMITS = {"block_size": BLOCK, "max_model_len": 128, "max_num_seqs": 8, "max_num_batched_tokens": 96}
 WINDOWS = {"hf_overrides": {"layer_types": ["sliding_attention", "full_attention"] * 15, "sliding_window": 32}}
-CROWDED = {"num_gpu_blocks_override": 9, "max_num_batched_tokens": 48}
+CROWDED = {"num_gpu_blocks_override": 7, "max_model_len": 96, "max_num_batched_tokens": 48}
 NGRAM = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}}
 NOTES = [
     "The secret word is banana. Remember it well, because you will be asked for it later on. Nothing else matters.",
@@ -85,7 +85,7 @@ def run(engine, scenario, at_half_time):
     texts = [note + end.format(note=note, start=" ".join(note.split()[:4])) for note in NOTES for end in ENDINGS]
     texts += OPENINGS
     waiting = [(engine.encode(text), scenario.is_structured and at % 8 == 2) for at, text in enumerate(texts)]
-    waiting, num_steps, num_repeats = [waiting[at : at + 3] for at in range(0, len(waiting), 3)], 0, 0
+    waiting, num_repeats = [waiting[at : at + 3] for at in range(0, len(waiting), 3)], 0
     rng.shuffle(waiting)
 
     def add(prompt, is_structured):
@@ -93,7 +93,7 @@ def run(engine, scenario, at_half_time):
         core.add_request(str(len(asked) - 1), {"prompt_token_ids": prompt}, engine.params(NUM_TOKENS, is_structured))
 
     while waiting or core.has_unfinished_requests():
-        if waiting and num_steps % 4 == 0:
+        if waiting and len(asked) - len(answers) <= 3:  # Seats stay free, so that a repeat starts at once.
             for request in waiting.pop():
                 add(*request)
             if len(waiting) == 3:
@@ -105,7 +105,6 @@ def run(engine, scenario, at_half_time):
             elif (len(prompt) + len(tokens)) % BLOCK == 0 and not is_structured and num_repeats < 6:
                 num_repeats += 1
                 add(prompt + tokens + engine.encode(" and"), False)
-        num_steps += 1
     return [[*asked[req_id], answers[req_id]] for req_id in asked]
 
 
