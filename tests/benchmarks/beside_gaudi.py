@@ -90,6 +90,9 @@ def main():
         return
     logging.getLogger("slotwise").setLevel(logging.ERROR)  # The made-up configs have warnings.
     loads = {name: make() for name, (make, _) in LOADS.items()}
+    for _, steps in loads.values():  # The runner needs a first token to decode, which only a prompt's last gives.
+        for request in steps[0]["requests"]:
+            request["num_prompt_tokens"] += 1
     largest, rows, ratios = max((config for config, _ in loads.values()), key=lambda each: each.num_blocks), [], []
     with local_sidecar() as sidecar, tempfile.TemporaryDirectory() as folder:
         runner = gaudi_runner(folder, largest)

@@ -76,6 +76,7 @@ class Defragmenter:
 
 
 class RecordedRunner:
+    prefill_use_fusedsdpa = True
     is_pooling_model = uses_mrope = use_merged_prefill = model_has_chunked_attention = False
     num_mamba_like_layers, logits_rounding, device = 0, 1, "cpu"
 

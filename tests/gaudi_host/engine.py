@@ -44,7 +44,7 @@ def worker_of(llm):
     return llm.llm_engine.engine_core.engine_core.model_executor.driver_worker.worker
 
 
-def gaudi_engine(folder, model, **options):
+def prepare_host(folder):
     """Call it once in a process. `folder` takes its temporary files."""
     folder = Path(folder)
     os.environ.update(
@@ -53,15 +53,23 @@ def gaudi_engine(folder, model, **options):
         VLLM_CACHE_ROOT=str(folder / "cache"),
         VLLM_PLUGINS=",".join([*(name for group in PLUGINS.values() for name in group), "slotwise_drive"]),
         VLLM_USE_FAKE_HPU="1",
+        VLLM_USE_V2_MODEL_RUNNER="0",  # As on a Gaudi host, which has no Triton. The runner misreads the other format.
         VLLM_SKIP_WARMUP="true",
         VLLM_ENABLE_V1_MULTIPROCESSING="0",
     )
     _declare_plugins(folder)
     _prepare_torch()
-    from vllm import LLM, ModelRegistry
+    from vllm.model_executor.layers.fused_moe import layer
     from vllm.plugins import load_general_plugins
 
+    # vllm-gaudi after v0.26.0 imports this name, which vLLM 0.26 lacks. No model here has experts.
+    vars(layer).setdefault("FusedMoEFactory", getattr(layer, "FusedMoE", None))
     load_general_plugins()
+
+
+def gaudi_engine(folder, model, **options):
+    prepare_host(folder)
+    from vllm import LLM, ModelRegistry
     from vllm.model_executor.models.llama import LlamaForCausalLM
 
     # Given only a name, vLLM inspects the class in a child process, which would lack the stand-in.

@@ -1,8 +1,8 @@
 """A program: a real model on vllm-gaudi's own engine. It runs one scenario, or judges the answers of others.
 
-The engine forces bfloat16, in which a token can depend on who shares its batch. So each answer is compared with that
-of the stock engine running the request alone. Where they part, the token is a near tie if its log probability is
-within NEAR_TIE of the best, and the comparison goes on from that token. Any other token is wrong.
+The engine forces bfloat16, in which a token can depend on who shares its batch. So the stock engine runs each request
+alone, and is made to follow its answer. A token that it would not have chosen is a near tie if its logit is within
+NEAR_TIE of the best. Any other token is wrong.
 """
 
 import argparse
@@ -72,10 +72,10 @@ class Engine:
         self.llm = gaudi_engine(folder, MODEL, **LIMITS | defaults | options)
         self.encode, self.runner = self.llm.get_tokenizer().encode, worker_of(self.llm).model_runner
 
-    def params(self, num_tokens=NUM_TOKENS, is_structured=False, **more):
+    def params(self, num_tokens=NUM_TOKENS, is_structured=False):
         from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 
-        more |= {"structured_outputs": StructuredOutputsParams(choice=[*CHOICES])} if is_structured else {}
+        more = {"structured_outputs": StructuredOutputsParams(choice=[*CHOICES])} if is_structured else {}
         return SamplingParams(temperature=0, max_tokens=num_tokens, ignore_eos=not is_structured, **more)
 
 
@@ -110,13 +110,15 @@ def run(engine, scenario, at_half_time):
 
 def count_features(runner, seen):
     """What the launched passes show of the features that the scenario is there for."""
-    prepare, warmed = runner._prepare_inputs, {*runner.seen_configs}
+    prepare, warmed, started = runner._prepare_inputs, {*runner.seen_configs}, set()
 
     def counting(output, *arguments):
         inputs = prepare(output, *arguments)
         (prefills, _), (decode, _), batch = *inputs, runner.input_batch
         seen["planned steps" if hasattr(inputs, "plan") else "own steps"] += 1
-        seen["resumed"] += len(output.scheduled_cached_reqs.resumed_req_ids)
+        arriving = {new.req_id for new in output.scheduled_new_reqs}  # A scheduler may resume a request as a new one.
+        seen["resumed"] += len(output.scheduled_cached_reqs.resumed_req_ids) + len(arriving & started)
+        started.update(arriving)
         seen["prefix hits"] += sum(new.num_computed_tokens > 0 for new in output.scheduled_new_reqs)
         seen["structured"] += output.has_structured_output_requests
         seen["drafts"] += bool(decode.spec_decode_metadata)
@@ -171,33 +173,34 @@ def generate(name, folder, kill):
     places = engine.runner.defragmenter.fwd_mapping_table if engine.runner.use_contiguous_pa else []
     seen["moved blocks"] = sum(block != place for block, place in enumerate(places))
     engine.llm.generate("Hello", engine.params(1), use_tqdm=False)
+    engine.llm.llm_engine.engine_core.engine_core.model_executor.driver_worker.shutdown()  # It sends its last counts.
     return {"answers": answers, "seen": +seen}
 
 
 def judge(folder, files, options):
     engine = Engine(folder, enable_prefix_caching=False, **options | {"max_num_batched_tokens": 256})
 
+    sample, to_follow, gaps = engine.runner._run_sampling, [], []
+
+    def following(has_changed, logits, *more):
+        token, logits = to_follow.pop(0), logits.clone()
+        gaps.append(0 if int(logits[0].argmax()) == token else max(float(logits[0].max() - logits[0, token]), 1e-6))
+        logits[0, token] = logits[0].max() + 1
+        return sample(has_changed, logits, *more)
+
     @cache
-    def alone(prompt, is_structured, num_tokens):
-        params = engine.params(num_tokens, is_structured, logprobs=5)
-        return engine.llm.generate({"prompt_token_ids": [*prompt]}, params, use_tqdm=False)[0].outputs[0]
-
     def verdict(prompt, is_structured, answer):
-        done, kind = 0, "equal"
-        while (expected := alone((*prompt, *answer[:done]), is_structured, NUM_TOKENS - done)).token_ids != answer[
-            done:
-        ]:
-            pairs = enumerate(zip(expected.token_ids, answer[done:], strict=False))
-            at = next((at for at, (one, other) in pairs if one != other), None)
-            scores = {} if at is None else {token: each.logprob for token, each in expected.logprobs[at].items()}
-            if at is None or max(scores.values()) - scores.get(answer[done + at], -99) > NEAR_TIE + 1e-3:
-                return "wrong"
-            done, kind = done + at + 1, "near tie"
-            if done == NUM_TOKENS or is_structured:  # A grammar cannot be started in mid-answer.
-                break
-        return kind
+        to_follow[:], gaps[:] = answer, []
+        engine.llm.generate({"prompt_token_ids": [*prompt]}, engine.params(len(answer), is_structured), use_tqdm=False)
+        assert len(gaps) == len(answer)
+        return "equal" if not any(gaps) else "near tie" if all(gap <= NEAR_TIE for gap in gaps) else "wrong"
 
-    return {path.stem: Counter(verdict(*each) for each in json.loads(path.read_text())["answers"]) for path in files}
+    engine.runner._run_sampling = following
+    answers = {path.stem: json.loads(path.read_text())["answers"] for path in files}
+    return {
+        name: Counter(verdict((*prompt,), is_structured, (*answer,)) for prompt, is_structured, answer in each)
+        for name, each in answers.items()
+    }
 
 
 def main():

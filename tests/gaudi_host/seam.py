@@ -114,6 +114,9 @@ def _in_pass(stock, driven):
         if not torch.equal(stock["token_ids"], right):
             stock = stock | {"token_ids": right}
             yield "departure: a returning decode's own token"
+    if stock["context_lens_tensor"] is not None and not stock["seq_lens_tensor"].all():
+        stock = stock | {"seq_lens_tensor": stock["seq_lens_tensor"].clamp(min=1)}
+        yield "departure: an empty row sees one token"
     if stock["attn_bias"] is not None and stock["block_list"] is not None:
         stock, driven = _real_context(stock), _real_context(driven)
         yield "departure: merged context"

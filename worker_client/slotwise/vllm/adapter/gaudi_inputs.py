@@ -53,8 +53,12 @@ class GaudiInputs:
         if hpu_runner.use_merged_prefill:
             mask = self._torch.from_numpy(~batch.attention_mask()[None])
             bias = self._send(self._torch.zeros_like(mask, dtype=hpu_runner.dtype).masked_fill_(mask, -math.inf))
+        # The runner's mask would hide everything from an empty row. That gives NaN, which it writes to the scratch
+        # block, and every decode reads that. So such a row attends to its first token.
+        has_mask = batch.blocks or not hpu_runner.prefill_use_fusedsdpa
+        seq_lens = up(np.maximum(batch.query_lens, 1)) if has_mask and batch.rows > batch.num_reqs else query_lens
         metadata = hpu_metadata.make_prefill_metadata(
-            seq_lens_tensor=query_lens,
+            seq_lens_tensor=seq_lens,
             context_lens_tensor=up(batch.context_lens),
             slot_mapping=up(batch.slot_mapping[0]),
             block_list=up(batch.block_list) if batch.blocks else None,
