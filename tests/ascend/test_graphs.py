@@ -46,9 +46,9 @@ def test_the_310p_adds_that_request_even_when_it_is_empty():
     ]
 
 
-def test_sizes_are_taken_as_given():
+def test_sizes_are_rounded_up_to_whole_decodes():
     batch = only_batch(ascend(**GRAPHS | {"capture_sizes": [3, 5]}, num_spec_tokens=1), *decodes(2, drafts=1))
-    assert (batch.graph_mode, batch.num_tokens_after_padding) == ("PIECEWISE", 5)
+    assert (batch.graph_mode, batch.num_tokens_after_padding) == ("FULL", 4)
 
 
 @pytest.mark.parametrize(("rows", "drafts", "largest"), [(12, 0, 12), (100, 2, 300), (256, 3, 512)])

@@ -65,6 +65,7 @@ def vllm_config(config, **parallel):
         instance_id="1",
         use_v2_model_runner=False,
         lora_config=None,
+        additional_config={},
         kv_transfer_config=None,
         max_concurrent_batches=2,
         cache_config=SimpleNamespace(enable_prefix_caching=True, prefix_match_unit=None),
@@ -128,6 +129,9 @@ class GaudiRunner(Runner):
         )
         self.model_config, self.block_size = SimpleNamespace(enforce_eager=False), config.kv_groups[0].block_size
         self.attn_block_size, self.is_pooling_model = self.block_size, False
+        self.mamba_chunk_size = config.mamba_chunk_size or 0
+        self.seen_configs = {("prompt", rows, query, rows * blocks) for rows, query, blocks in config.prompt_buckets}
+        self.seen_configs |= {("decode", *bucket) for bucket in config.decode_buckets}
         self.max_prefill_batch_size = config.max_prefill_batch_size
         self.use_merged_prefill, self.use_contiguous_pa = config.merged_prefill, config.contiguous_pa
 
@@ -136,6 +140,9 @@ class GaudiRunner(Runner):
             tokens += [-1] * (-len(tokens) % 8)
 
     def _create_decode_input_data(self, *arguments):
+        pass
+
+    def _prepare_inputs(self, *arguments):
         pass
 
     def _check_config(self, *shape):

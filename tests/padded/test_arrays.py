@@ -68,10 +68,10 @@ def test_a_smaller_step_keeps_nothing_of_a_larger_one():
     ("settings", "reasons"),
     [
         ({}, [None, None, None]),
-        ({"max_cudagraph_capture_size": 3}, ["above_max_capture_size"] * 3),
-        ({"max_cudagraph_capture_size": 4}, ["above_max_capture_size", None, None]),
+        ({"max_cudagraph_capture_size": 3, "graph_bypass": "padded_tokens"}, ["above_max_capture_size"] * 3),
+        ({"max_cudagraph_capture_size": 4, "graph_bypass": "padded_tokens"}, ["above_max_capture_size", None, None]),
         (
-            {"max_cudagraph_capture_size": 4, "graph_bypass": "with_context"},
+            {"max_cudagraph_capture_size": 4},
             ["above_max_capture_size", "context_above_max_capture_size", None],
         ),
         ({"graph_mode": "NONE"}, ["graphs_disabled"] * 3),

@@ -105,11 +105,6 @@ def test_variables_are_read_only_when_asked_for(monkeypatch):
     assert Config(**read_gaudi_env(), num_blocks=64).bucketing.strategy == "pad"
 
 
-@pytest.mark.parametrize(("variables", "expected"), [({}, True), ({"VLLM_CONTIGUOUS_PA": "0"}, False)])
-def test_contiguous_attention_is_the_default_without_prefix_caching(variables, expected):
-    assert read_gaudi_env(variables, prefix_caching=False)["contiguous_pa"] is expected
-
-
 @pytest.mark.parametrize(
     ("name", "value"),
     [("VLLM_BUCKETING_STRATEGY", "linear"), ("VLLM_DECODE_BS_BUCKET_STEP", "0"), ("VLLM_PROMPT_BS_BUCKET_MAX", "4.0")],
@@ -176,7 +171,7 @@ def test_data_parallel_padding_is_refused():
 
 def test_variables_that_are_unset_or_unheeded_set_nothing():
     settings = read_gaudi_env({"VLLM_DECODE_BS_BUCKET_STEP": "0", "VLLM_DECODE_BS_BUCKET_PAD_PERCENT": "60"})
-    assert (settings.keys(), settings["bucketing"]["decode_bs"]) == ({"profile", "bucketing"}, {})
+    assert (settings.keys(), settings["bucketing"]["decode_bs"]) == ({"profile", "bucketing", "graph_bypass"}, {})
 
 
 def test_the_limit_counts_only_buckets_within_the_token_budget():

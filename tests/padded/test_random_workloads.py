@@ -38,6 +38,7 @@ def random_config(rng):
         max_cudagraph_capture_size=rng.choice([None, 12]),
         prefill_grouping=rng.choice(["greedy", "cheapest"]),
         prefill_memory_budget=rng.choice([None, 2000, 10**6]),
+        warms_every_bucket=rng.random() < 0.3,
         num_kv_heads=1,
         head_size=2,
         **rng.choice([listed, {"bucketing": {"strategy": rng.choice(["exp", "lin", "pad", "none"])}}]),
@@ -109,6 +110,7 @@ def test_every_token_sees_exactly_its_own_past(seed):
         for batch in plan.batches:
             for seen, past in run_on_cache(config, batch, cache, trace):
                 assert sorted(seen, key=str) == sorted(past, key=str)
-            assert any(is_in(gap, batch.phase, need_of(config, batch)) for gap in gaps) == bool(batch.bucket_miss)
+            inside = [gap for gap in gaps if is_in(gap, batch.phase, need_of(config, batch))]
+            assert inside if batch.bucket_miss else all(gap.is_covered for gap in inside)
             assert batch.positions.size <= largest["rows"] * largest["query"]
             assert batch.block_list.size <= largest["blocks"]

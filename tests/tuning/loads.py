@@ -7,13 +7,17 @@ from typer.testing import CliRunner
 
 from slotwise.analysis.simulator import Simulator
 from slotwise.analysis.traces import TraceRequest
+from slotwise.analysis.tuning.inputs import read_inputs
+from slotwise.analysis.tuning.playback import play
 from slotwise.cli import app
 from slotwise.client import Config
-from slotwise.planner.counts import PassStats, StepStats
+from slotwise.planner.counts import Counts, PassStats, StepStats
+from slotwise.planner.layouts.ascend.layout import AscendLayout
 from slotwise.stats.shapes import ShapeHistogram
 
 LIMITS = {"kv_groups": [{"block_size": 16}], "max_num_seqs": 16, "max_num_batched_tokens": 256, "max_model_len": 512}
 GAUDI = {"profile": "gaudi", "num_blocks": 200, **LIMITS}
+FRAGMENTED = GAUDI | {"contiguous_pa": True, "num_blocks": 50}  # It preempts, too.
 CUDA = {"num_blocks": 200, **LIMITS}
 PREFILL, DECODE = "prefill_cudagraph_capture_token_sizes", "decode_cudagraph_capture_request_sizes"
 TWO_LISTS = CUDA | {"profile": "cuda-v2", PREFILL: [1, 2, 4, 8, 16, 32, 48, 64], DECODE: [1, 2, 4, 8, 16]}
@@ -45,9 +49,16 @@ def write_recording(path, settings, requests):
     return write_json(path, {"version": 1, "config": config.to_dict()}, *Simulator(config, requests).steps())
 
 
+def histogram_of(path):
+    fitted, unseen = play(read_inputs([str(path)], {}), {})
+    fitted.merge(unseen)
+    return fitted
+
+
 def flat_step(tokens, uniform, reason=None):
     need = 1, tokens, 0
-    return StepStats(None, [PassStats("NONE" if reason else "FULL", reason, 1, tokens, need, need, uniform)], 0, list)
+    counts = Counts((tokens, 0, 0), (0, 0, 0), (0,) * len(AscendLayout.causes), (), AscendLayout.causes)
+    return StepStats(counts, [PassStats("NONE" if reason else "FULL", reason, 1, tokens, need, need, uniform)], 0, list)
 
 
 def flat_load(config, needs):

@@ -11,18 +11,9 @@ from slotwise.analysis.tuning.buckets import fit_decode_buckets, fit_prompt_buck
 from slotwise.analysis.tuning.fit import with_shapes, worst_padding
 from slotwise.analysis.tuning.placement import Plane
 from slotwise.client import Config
-from slotwise.planner.counts import PassStats, StepStats
 from slotwise.planner.layouts.padded.buckets.coverage import find_gaps
-from slotwise.stats.shapes import ShapeHistogram
+from tests.tuning.legal_loads import load_of
 from tests.tuning.loads import GAUDI
-
-
-def load_of(config, prompts, decodes):
-    histogram = ShapeHistogram(config)
-    for phase, need in [*(("prefill", each) for each in prompts), *(("decode", each) for each in decodes)]:
-        only = PassStats("FULL", None, need[0], need[0] * need[1], need, need, phase=phase, num_blocks=need[2])
-        histogram.add(StepStats(None, [only], 0, list))
-    return histogram
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -58,20 +49,21 @@ def random_config(rng):
         merged_prefill=rng.random() < 0.2,
         contiguous_pa=rng.random() < 0.3,
         num_spec_tokens=rng.choice([0, 0, 2]),
+        warms_every_bucket=True,
         bucketing=rng.choice([{}, {}, {"slice_size": 2 * size, "slice_threshold": 3 * size}]),
     )
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_any_fit_is_within_budget_passes_the_filters_and_covers_every_load(seed):
+def test_any_fit_that_may_grow_is_within_budget_passes_the_filters_and_covers_every_load(seed):
     rng = random.Random(seed)
     config, budget = random_config(rng), rng.choice([8, 20, 40])
     size, budget_tokens = config.kv_groups[0].block_size, config.max_num_batched_tokens
     load = load_of(config, [(1, rng.randint(1, 3 * size), rng.randint(0, 1)) for _ in range(20)], [(1, 1, 3)] * 20)
 
     shapes = {
-        "prompt_buckets": fit_prompt_buckets(load, budget, 256),
-        "decode_buckets": fit_decode_buckets(load, budget, 256),
+        "prompt_buckets": fit_prompt_buckets(load, budget, 256, may_grow=True),
+        "decode_buckets": fit_decode_buckets(load, budget, 256, may_grow=True),
     }
     tuned = with_shapes(config, shapes)
 
@@ -99,10 +91,10 @@ def test_a_steady_load_gets_its_very_shapes():
 
 
 def test_a_bucket_that_would_bypass_its_graph_is_a_cost():
-    config = Config(**GAUDI, max_cudagraph_capture_size=96)
+    config = Config(**GAUDI, max_cudagraph_capture_size=96, warms_every_bucket=True)
     load = load_of(config, [(1, 90, 0)] * 40 + [(1, 110, 0)] * 60, [])
-    assert (1, 96, 0) not in fit_prompt_buckets(load, 3, 0)
-    assert (1, 96, 0) in fit_prompt_buckets(load, 3, 1000)
+    assert (1, 96, 0) not in fit_prompt_buckets(load, 3, 0, may_grow=True)
+    assert (1, 96, 0) in fit_prompt_buckets(load, 3, 1000, may_grow=True)
 
 
 def test_the_worst_padding_is_that_of_trying_every_load():
@@ -127,5 +119,5 @@ def test_the_worst_padding_is_that_of_trying_every_load():
 def test_a_bucket_over_the_memory_budget_is_a_cost():
     prompts, heads = [(1, 96, 8)] * 40 + [(1, 112, 8)] * 60, {"num_kv_heads": 1, "head_size": 8}
     for memory, is_chosen in (None, False), (60_000, True):  # The shorter prompt takes 54,272 bytes.
-        config = Config(**GAUDI, **heads, prefill_memory_budget=memory)
-        assert (fit_prompt_buckets(load_of(config, prompts, []), 2, 0)[0][1] == 96) == is_chosen
+        config = Config(**GAUDI, **heads, prefill_memory_budget=memory, warms_every_bucket=True)
+        assert (fit_prompt_buckets(load_of(config, prompts, []), 2, 0, may_grow=True)[0][1] == 96) == is_chosen

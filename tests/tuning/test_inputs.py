@@ -16,13 +16,7 @@ from slotwise.analysis.tuning.playback import play
 from slotwise.client import connect
 from slotwise.stats.shapes import shapes_document
 from tests.commands import eventually
-from tests.tuning.loads import GAUDI, run, trace, tuned, write_json, write_recording
-
-
-def histogram_of(path):
-    fitted, unseen = play(read_inputs([str(path)], {}), {})
-    fitted.merge(unseen)
-    return fitted
+from tests.tuning.loads import GAUDI, histogram_of, run, trace, tuned, write_json, write_recording
 
 
 def num_steps(path):
@@ -103,10 +97,10 @@ def test_an_observed_engines_own_needs_win_unless_a_setting_is_overridden(tmp_pa
     request = {"id": "a", "num_prompt_tokens": 4, "num_computed_tokens": 4, "num_scheduled_tokens": 1}
     step = {"requests": [request | {"num_output_tokens": 1, "block_ids": [[150]]}]}
     header = {"version": 1, "config": GAUDI | {"contiguous_pa": True}}
-    # Its defragmenter has moved the block down.
+    # Its defragmenter has moved the block down. Ours, which knows of no other block, moves it further.
     path = write_json(tmp_path / "steps", header, step | {"ran": [["decode", 1, 1, 1, [1, 1, 3], [1, 1, 16]]]})
 
-    for settings, blocks in ({"profile": "gaudi"}, 3), ({"max_num_seqs": 8}, 151):
+    for settings, blocks in ({"profile": "gaudi"}, 3), ({"max_num_seqs": 8}, 2):
         assert [cell.blocks for cell in play(read_inputs([str(path)], settings), {}).unseen.cells("decode")] == [blocks]
     write_json(path, header, step | {"ran": [["decode", 0]]})
     assert "steps: line 2: ran.0.1: should be greater" in run(path, "--out", tmp_path / "out").stderr

@@ -68,7 +68,7 @@ def test_merged_histograms_read_back_from_their_document():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "version: 2 is not supported"),
+        ({"version": 3}, "version: 3 is not supported"),
         ({"config": {}}, "config: num_blocks: is required"),
         ({"steps": "3"}, "steps: should be a valid integer"),
         ({"needs": {"uniform": []}}, "'uniform' is no kind of pass in the padded layout"),

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 import subprocess
 
 import pytest
@@ -26,6 +25,7 @@ from tests.tuning.loads import (
     write_trace,
 )
 
+MERGED = GAUDI | {"merged_prefill": True, "warms_every_bucket": True}
 AZURE_CODE = ROOT.parent / "shared" / "traces" / "AzureLLMInferenceTrace_code.csv"
 
 
@@ -50,8 +50,8 @@ def later_half_planned(path, config):
         GAUDI,
         GAUDI | {"max_prefill_batch_size": 4},
         GAUDI | {"max_prefill_batch_size": 4, "prefill_grouping": "cheapest"},
-        GAUDI | {"merged_prefill": True, "prefill_memory_budget": 50_000, "num_kv_heads": 1, "head_size": 8},
-        GAUDI | {"merged_prefill": True},
+        MERGED | {"prefill_memory_budget": 50_000, "num_kv_heads": 1, "head_size": 8},
+        MERGED,
         GAUDI | {"contiguous_pa": True, "graph_bypass": "with_context"},
         GAUDI | {"num_spec_tokens": 2},
         CUDA,
@@ -137,26 +137,24 @@ def test_the_printed_line_survives_a_shell_and_turns_slicing_off(recording, tmp_
     script = f'{result.stdout.splitlines()[-1]}; printf "%s|" "$VLLM_BUCKETING_FROM_FILE" $VLLM_HPU_FSDPA_SLICE_ENABLED'
 
     assert subprocess.check_output(["sh", "-c", script], text=True) == f"{out}|false|"
-    assert all(words in " ".join(result.stdout.split()) for words in ("corrupt attention", "not device time"))
+    assert all(words in " ".join(result.stdout.split()) for words in ("slotwise_bucket_set_info", "not device time"))
     assert " of " in result.stderr
 
 
-def test_it_says_when_tuning_does_not_help(tmp_path):
-    path = write_recording(tmp_path / "steps", CUDA | {"capture_sizes": list(range(1, 65))}, trace())
-    report = tuned(path, "--out", tmp_path / "out")
-    assert (report["helps"], report["verdict"][:20]) == (False, "Tuning does not help")
-    assert shlex.split(report["apply"]) == ["--compilation-config", (tmp_path / "out").read_text().strip()]
+def test_the_prompt_buckets_of_vllm_gaudis_merged_passes_are_kept(tmp_path):
+    report = tuned(write_recording(tmp_path / "steps", GAUDI | {"merged_prefill": True}, trace()))
+    assert (report["kept"], report["prompt_buckets"]) == (["prompt_buckets"], report["config"]["prompt_buckets"])
 
 
 def test_a_list_with_too_little_data_is_kept(tmp_path):
     settings = GAUDI | {"num_spec_tokens": 1}
     path = write_recording(tmp_path / "steps", settings, [each._replace(num_output_tokens=300) for each in trace(4)])
-    report = tuned(path, "--out", tmp_path / "out")
+    report = tuned(path, "--out", tmp_path / "out", "--force")
     assert report["kept"] == ["prompt_buckets"]
     assert Config(**settings, bucket_file=str(tmp_path / "out")).prompt_buckets == Config(**settings).prompt_buckets
 
     path = write_recording(tmp_path / "steps", settings, [each._replace(num_output_tokens=1) for each in trace(600)])
-    assert tuned(path, "--out", tmp_path / "out")["kept"] == ["decode_buckets"]
+    assert tuned(path, "--out", tmp_path / "out", "--force")["kept"] == ["decode_buckets"]
     assert Config(**settings, bucket_file=str(tmp_path / "out")).decode_buckets == Config(**settings).decode_buckets
 
 
@@ -164,13 +162,13 @@ def test_refusals_name_the_cause_and_write_nothing(recording, tmp_path):
     out, few = tmp_path / "out", write_trace(tmp_path / "few", trace(49))
     eager = write_recording(tmp_path / "eager", CUDA | {"graph_mode": "NONE"}, trace(3))
     for arguments, message in [
-        ([], "needs an input and --out"),
+        ([], "needs an input"),
         ([few], "few: too little data to fit: 49 requests"),
         ([ROOT / "examples" / "recording.jsonl"], "too little data to fit: 1 passes"),
         ([tmp_path / "absent"], "absent: cannot be read"),
         ([tmp_path], "has no recordings"),
         ([eager], "graph_mode: this config captures no graph"),
-        ([recording, eager], "layout is 'padded' in .*steps.jsonl but 'flat' in .*eager"),
+        ([recording, eager], "layout is '(padded|flat)' in .* but '(flat|padded)' in "),
         ([recording, "--budget", 1], "--budget: 0 prompt buckets cannot cover every load; 1 can"),
         ([recording, "--budget", 9, "--decode-budget", 3], "--budget: cannot be given together"),
         ([recording, "--max-capture-size", 9], "--max-capture-size: has no meaning for profile gaudi"),

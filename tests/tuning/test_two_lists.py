@@ -71,7 +71,7 @@ def test_the_line_has_both_keys_and_says_what_would_clash(recording, out, tmp_pa
     ids=str,
 )
 def test_options_limit_each_list(recording, out, options, counts, largest):
-    tuned(recording, "--out", out, *options)
+    tuned(recording, "--out", out, "--force", *options)
     assert tuple(map(len, written(out).values())) == counts
     assert tuple(map(max, written(out).values())) == largest
 
@@ -79,7 +79,7 @@ def test_options_limit_each_list(recording, out, options, counts, largest):
 @pytest.mark.parametrize(("mode", "unused"), [("FULL_DECODE_ONLY", PREFILL), ("FULL", DECODE), ("PIECEWISE", DECODE)])
 def test_a_list_that_the_mode_does_not_use_is_written_as_it_is(recording, out, tmp_path, mode, unused):
     arguments = recording, "--out", out, "--config", write_json(tmp_path / "config", {"graph_mode": mode})
-    report = tuned(*arguments, "--budget", 3)
+    report = tuned(*arguments, "--force", "--budget", 3)
     assert (written(out)[unused], report["after"]["num_shapes"], report["kept"]) == (TWO_LISTS[unused], 3, [])
 
     option = "--prompt-budget" if unused == PREFILL else "--decode-budget"

@@ -30,10 +30,11 @@ def bucket_lines(report: Mapping[str, Any]) -> Iterator[str]:
     if not report["uncovered"]:
         yield "# A warmed bucket covers every load that this config allows."
         return
-    yield "# No bucket covers these loads. Each runs in a rounded shape, which is compiled while serving."
+    yield "# These loads run in a shape that is not warmed, and so is compiled while serving."
     for gap in report["uncovered"]:
         spans = ", ".join(f"{axis} {_span(*gap[axis])}" for axis in ("rows", "query", "blocks"))
-        yield f"#   {gap['phase']}: {spans}{' (only with shared blocks)' if gap['needs_shared_blocks'] else ''}"
+        remarks = {"needs_shared_blocks": " (only with shared blocks)", "is_covered": " (the warm-up skips its bucket)"}
+        yield f"#   {gap['phase']}: {spans}{''.join(remark for key, remark in remarks.items() if gap[key])}"
 
 
 def bucket_file_lines(buckets: Iterable[Bucket]) -> Iterator[str]:

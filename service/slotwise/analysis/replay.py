@@ -10,7 +10,7 @@ import numpy as np
 from slotwise.analysis.checking import plan_as_run
 from slotwise.analysis.local_sidecar import local_sidecar
 from slotwise.analysis.recording import at_line
-from slotwise.analysis.workloads import Workload
+from slotwise.analysis.workloads import Workload, as_the_engine_runs
 from slotwise.client import CacheFaultError, VerificationError, Verifier, connect
 from slotwise.planner.core import Pipeline
 from slotwise.planner.layouts import layout_of
@@ -39,7 +39,7 @@ def replay(
         planner = stack.enter_context(connect(address, config, fallback=False, timeout_s=_TIMEOUT_S))
         if workload.snapshot:
             planner._restore(workload.snapshot)
-        verifier = _verifier_from(planner._local)
+        verifier, stats_of = _verifier_from(planner._local), as_the_engine_runs(workload)
         for line, fields, step in workload.steps():
             with at_line(line):
                 started = time.perf_counter()
@@ -61,9 +61,9 @@ def replay(
             num_steps += 1
             if activity:
                 simulation = workload.simulation()
-                activity.add(plan.stats(), simulation["seconds"] if simulation else None)
+                activity.add(stats_of(fields, plan), simulation["seconds"] if simulation else None)
             else:
-                tally.add(plan.stats())
+                tally.add(stats_of(fields, plan))
             on_step()
         if sidecar:
             require_agreement(served, sidecar.scrape())

@@ -10,7 +10,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from slotwise.analysis.simulator import STEP_BASE_S, STEP_PER_TOKEN_S
+from slotwise.analysis.pace import Pace
 from slotwise.planner.errors import ConfigError
 from slotwise.planner.shape import BATCH_PHASES
 from slotwise.views.activity import Activity
@@ -57,8 +57,7 @@ def describe_run(report: Mapping[str, Any]) -> list[str]:
         lines.append(f"{faults}, which slotwise check lists; those steps are not verified")
     if simulation:
         lines += [
-            f"Simulated {simulation['seconds']:,.0f} s at {STEP_BASE_S * 1e3:g} ms a step plus "
-            f"{STEP_PER_TOKEN_S * 1e3:g} ms a token",
+            f"Simulated {simulation['seconds']:,.0f} s: {Pace(*map(simulation.get, Pace._fields)).describe()}",
             f"{simulation['preemptions']:,} preemptions, {simulation['prefix_hit_tokens']:,} prefix-cached tokens",
         ]
     return lines

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from slotwise.analysis.block_pool import BlockPool
+from slotwise.analysis.pace import DEFAULT_PACE, Pace
 from slotwise.analysis.traces import HASH_BLOCK_TOKENS, TraceRequest
 from slotwise.client import Config
 from slotwise.planner.config import Config as BaseConfig
@@ -15,9 +16,6 @@ from slotwise.planner.errors import ConfigError, FileError
 from slotwise.planner.layouts import has_buckets
 from slotwise.planner.settings.profiles import PROFILES
 
-# Assumed, not measured: about an 8B model on one accelerator. They set how many requests run at once.
-STEP_BASE_S = 0.025
-STEP_PER_TOKEN_S = 0.000025
 DRAFT_ACCEPTANCE = 0.6
 
 
@@ -42,9 +40,13 @@ class _Request:
 
 class Simulator:
     def __init__(
-        self, config: BaseConfig, trace: Sequence[TraceRequest], hash_block_tokens: int = HASH_BLOCK_TOKENS
+        self,
+        config: BaseConfig,
+        trace: Sequence[TraceRequest],
+        hash_block_tokens: int = HASH_BLOCK_TOKENS,
+        pace: Pace = DEFAULT_PACE,
     ) -> None:
-        self._config = config
+        self._config, self._pace = config, pace
         self._hash_block_tokens = hash_block_tokens
         self._block_sizes = config.tokens_per_block
         self._spare_blocks = _speculative_blocks(config)
@@ -85,7 +87,7 @@ class Simulator:
                 entries += self._schedule_waiting()
             yield {"finished": finished, "requests": entries}
 
-            self.clock_s += STEP_BASE_S + STEP_PER_TOKEN_S * (self._config.max_num_batched_tokens - self._budget)
+            self.clock_s += self._pace.seconds_of(self._config.max_num_batched_tokens - self._budget)
             finished = self._run(entries)
 
     def stop(self, req_id: str) -> None:

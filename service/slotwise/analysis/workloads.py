@@ -1,14 +1,22 @@
 """What replay runs: a config and its steps, from a recording or from a simulated trace."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from slotwise.analysis.files import Line, json_objects, read_lines
+from slotwise.analysis.pace import DEFAULT_PACE, Pace
 from slotwise.analysis.recording import NumberedStep, Recording
 from slotwise.analysis.simulator import Simulator, size_to_trace
 from slotwise.analysis.traces import TraceRequest, builtin_trace, read_azure, read_mooncake
+from slotwise.planner.counts import StepStats
+from slotwise.planner.errors import ConfigError
+from slotwise.planner.layouts import layout_of
+from slotwise.planner.layouts.interface import Follower
+from slotwise.planner.plan import Plan
+from slotwise.planner.requests.snapshot import Snapshot
+from slotwise.planner.requests.snapshot_json import state_to_dict
 from slotwise.planner.step import Step
 
 
@@ -16,10 +24,11 @@ class SimulatedWorkload:
     unit = "requests"
     snapshot = None
 
-    def __init__(self, trace: list[TraceRequest], settings: dict[str, Any]) -> None:
-        self.config = size_to_trace(settings, trace)
+    def __init__(self, trace: list[TraceRequest], settings: dict[str, Any], pace: Pace = DEFAULT_PACE) -> None:
+        """`trace` has only this replica's requests, at the times at which they arrive."""
+        self.config, self.pace = size_to_trace(settings, trace), pace
         self.num_requests = self.total = len(trace)
-        self._simulator = Simulator(self.config, trace)
+        self._simulator = Simulator(self.config, trace, pace=pace)
 
     @property
     def done(self) -> int:
@@ -28,9 +37,10 @@ class SimulatedWorkload:
     def steps(self) -> Iterator[NumberedStep]:
         return (NumberedStep(None, fields, Step.from_dict(fields)) for fields in self._simulator.steps())
 
-    def simulation(self) -> dict[str, float] | None:
+    def simulation(self) -> dict[str, Any] | None:
         return {
             "seconds": round(self._simulator.clock_s, 3),
+            **self.pace._asdict(),
             "preemptions": self._simulator.num_preemptions,
             "prefix_hit_tokens": self._simulator.num_prefix_hit_tokens,
         }
@@ -60,21 +70,42 @@ class RecordedWorkload:
             self.done += 1
             yield numbered
 
-    def simulation(self) -> dict[str, float] | None:
+    def simulation(self) -> dict[str, Any] | None:
         return None
 
 
 Workload = SimulatedWorkload | RecordedWorkload
 
 
-def load_workload(path: Path | None, settings: dict[str, Any], limit: int | None) -> Workload:
+def load_workload(
+    path: Path | None, settings: dict[str, Any], limit: int | None, pace: Pace = DEFAULT_PACE
+) -> Workload:
     """`settings` override the config that the file implies."""
-    if path is None:
-        return SimulatedWorkload(builtin_trace()[:limit], settings)
-    load = read_load(read_lines(path))
-    if isinstance(load, Recording):
-        return RecordedWorkload(load, settings, limit)
-    return SimulatedWorkload(load[:limit], settings)
+    load = builtin_trace() if path is None else read_load(read_lines(path))
+    if not isinstance(load, Recording):
+        return SimulatedWorkload(pace.arrivals(load)[:limit], settings, pace)
+    require_default(pace)
+    return RecordedWorkload(load, settings, limit)
+
+
+def require_default(pace: Pace) -> None:
+    if pace != DEFAULT_PACE:
+        raise ConfigError("--replicas, --rate-scale and --step-time apply only to a request trace")
+
+
+def as_the_engine_runs(workload: Workload) -> Follower:
+    """A scheduler's steps have yet to pass through a stock runner, whereas a driving worker sends what it runs."""
+    config, snapshot = workload.config, workload.snapshot
+    held = state_to_dict(Snapshot(config, snapshot))["requests"] if snapshot else []
+    stock_runner, is_from_scheduler = layout_of(config).stock_runner(held), isinstance(workload, SimulatedWorkload)
+
+    def stats_of(step: Mapping[str, Any], plan: Plan) -> StepStats:
+        nonlocal is_from_scheduler
+        is_from_scheduler = is_from_scheduler or "ran" in step  # Only an observed engine says what it ran.
+        stats = stock_runner(step, plan)
+        return stats if is_from_scheduler else plan.stats()
+
+    return stats_of
 
 
 def read_load(lines: Iterable[Line]) -> Recording | list[TraceRequest]:

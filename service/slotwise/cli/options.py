@@ -21,6 +21,11 @@ Target = Annotated[
     str | None, flag("target", "A sidecar's unix:///path or HOST:PORT, or embedded. Default: start a sidecar.")
 ]
 ConfigFile = Annotated[Path | None, flag("config", "A JSON file of config fields, which override the defaults.")]
+Replicas = Annotated[int, flag("replicas", "The engines that share a trace's requests. One is simulated.", min=1)]
+RateScale = Annotated[float, flag("rate-scale", "Makes a trace's requests arrive this many times as fast.")]
+StepTime = Annotated[
+    str | None, flag("step-time", "A simulated step's milliseconds, plus any for each token. Default: 25+0.025.")
+]
 
 
 def _say(problem: str) -> None:

@@ -8,7 +8,18 @@ from typing import Annotated
 
 import typer
 
-from slotwise.cli.options import ConfigFile, GaudiEnv, Profile, Target, flag, read_settings, reporting
+from slotwise.cli.options import (
+    ConfigFile,
+    GaudiEnv,
+    Profile,
+    RateScale,
+    Replicas,
+    StepTime,
+    Target,
+    flag,
+    read_settings,
+    reporting,
+)
 from slotwise.planner.errors import ConfigError
 
 
@@ -21,6 +32,9 @@ def replay(
     config: ConfigFile = None,
     target: Target = None,
     limit: Annotated[int | None, flag("limit", "Replay only this many requests.", min=1)] = None,
+    replicas: Replicas = 1,
+    rate_scale: RateScale = 1,
+    step_time: StepTime = None,
     as_json: Annotated[bool, flag("json", "Print the report as JSON.")] = False,
     gaudi_env: GaudiEnv = False,
     html: Annotated[Path | None, flag("report", "Also write the debug page's views to this HTML file.")] = None,
@@ -28,6 +42,7 @@ def replay(
     """Run a workload through a sidecar, verify every plan, and report the waste."""
     from rich.console import Console
 
+    from slotwise.analysis.pace import read_pace
     from slotwise.analysis.progress import showing_progress
     from slotwise.analysis.replay import replay as run_replay
     from slotwise.analysis.report import describe_run, print_report, require_writable, write_report
@@ -42,8 +57,9 @@ def replay(
     with reporting(file):
         if html:
             require_writable(html, file, config)
+        pace = read_pace(replicas, rate_scale, step_time)
         try:
-            workload = load_workload(file, settings | ({"profile": profile} if profile else {}), limit)
+            workload = load_workload(file, settings | ({"profile": profile} if profile else {}), limit, pace)
         except ConfigError as error:
             if profile and error.field == "profile":
                 raise ConfigError(error.problem, "--profile") from None

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from slotwise.cli.options import ConfigFile, GaudiEnv, flag, read_settings, reporting
+from slotwise.cli.options import ConfigFile, GaudiEnv, RateScale, Replicas, StepTime, flag, read_settings, reporting
 from slotwise.planner.errors import ConfigError
 from slotwise.planner.limits import INT32_MAX, MAX_BUCKETS, MAX_CAPTURE_SIZE
 
@@ -19,7 +19,8 @@ def tune(
         list[str] | None,
         typer.Argument(help="Recordings or folders of them, request traces, histograms or their URLs."),
     ] = None,
-    out: Annotated[Path | None, flag("out", "Write the bucket file or the capture sizes here.")] = None,
+    out: Annotated[Path | None, flag("out", "Write the bucket file or the capture sizes here, if they help.")] = None,
+    force: Annotated[bool, flag("force", "Write them even if they do not help, as to shorten the warm-up.")] = False,
     profile: Annotated[
         str | None, flag("profile", "cuda (a trace's default), cuda-v2, gaudi, ascend or ascend-310p.")
     ] = None,
@@ -38,6 +39,12 @@ def tune(
         int | None,
         flag("max-capture-size", "The largest graph, in tokens. Default: as now.", min=1, max=MAX_CAPTURE_SIZE),
     ] = None,
+    allow_larger_buckets: Annotated[
+        bool, flag("allow-larger-buckets", "Let a bucket take more memory than the present largest.")
+    ] = False,
+    replicas: Replicas = 1,
+    rate_scale: RateScale = 1,
+    step_time: StepTime = None,
     no_graph_cost: Annotated[
         int, flag("no-graph-cost", "What a pass without a graph costs, in padding tokens.", min=0, max=INT32_MAX)
     ] = 256,
@@ -48,13 +55,15 @@ def tune(
         Path | None, flag("report", "Also write the report and the load's views to this HTML file.")
     ] = None,
     checked: Annotated[
-        Path | None, flag("check", "Fit nothing, but compare the config that this file was fitted for with another.")
+        Path | None,
+        flag("check", "Fit nothing, but say whether this file suits a config, and whether a URL's engines run it."),
     ] = None,
     as_json: Annotated[bool, flag("json", "Print the report as JSON.")] = False,
 ) -> None:
     """Fit buckets or capture sizes to a load, and write them as the engine loads them."""
     from rich.console import Console
 
+    from slotwise.analysis.pace import read_pace
     from slotwise.analysis.report import require_writable, write_report
     from slotwise.analysis.tuning import engine_file, fit
     from slotwise.analysis.tuning.check import check, check_lines
@@ -74,21 +83,26 @@ def tune(
             result = check(checked, files, settings, model, two_lists)
             print(json.dumps(result) if as_json else "\n".join(check_lines(checked, result)))
             raise typer.Exit(0 if result["matches"] else 1)
-        if not files or not out:
-            raise ConfigError("needs an input and --out, as in: slotwise tune recording.jsonl --out shapes.txt")
+        if not files:
+            raise ConfigError("needs an input, as in: slotwise tune recording.jsonl --out shapes.txt")
         if warm_up_s is not None and not math.isfinite(warm_up_s * MAX_BUCKETS):
             raise ConfigError("must be a finite number", "--warm-up-seconds")
-        inputs = read_inputs(files, settings, model, two_lists)
+        inputs = read_inputs(files, settings, model, two_lists, read_pace(replicas, rate_scale, step_time))
         others = [config, *map(Path, files), *(Path(part.name) for parts in inputs.workers for part in parts)]
-        require_writable(out, *others, flag="--out")
+        if out:
+            require_writable(out, *others, flag="--out")
         if html:
-            require_writable(html, out, engine_file.record_path(out), *others)
+            require_writable(html, out, out and engine_file.record_path(out), *others)
 
-        options = Options(no_graph_cost, budget, prompt_budget, decode_budget, max_capture_size, warm_up_s)
+        options = Options(
+            no_graph_cost, budget, prompt_budget, decode_budget, max_capture_size, warm_up_s, allow_larger_buckets
+        )
         activity = Activity(inputs.config) if html else None
         shapes, report = fit.tune(inputs, options, lambda line: typer.echo(line, err=True), activity)
-        engine_file.write_shapes(out, inputs.config, shapes)
-        report |= {"out": str(out), "apply": engine_file.apply_line(out, shapes)}
+        report |= {"out": None, "apply": None}
+        if out and (report["helps"] or force):
+            engine_file.write_shapes(out, inputs.config, shapes)
+            report |= {"out": str(out), "apply": engine_file.apply_line(out, shapes)}
         if as_json:
             print(json.dumps(report))
         else:

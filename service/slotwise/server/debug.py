@@ -65,12 +65,14 @@ class Debug:
             num_unobserved=len(self.unobserved),
         )
 
-    def shapes(self) -> str:
-        histograms = (group.shapes for group in self._fleet.groups() if group.shapes.steps)
-        return _encoded(shapes_document(histograms))
+    def shapes(self, workers: Sequence[Worker]) -> str:
+        sizes, groups = Counter(worker.group for worker in workers), self._fleet.groups()
+        for group in groups:
+            group.shapes.num_workers = sizes[group]
+        return _encoded(shapes_document(group.shapes for group in groups if group.shapes.steps or sizes[group]))
 
     def routes(self, workers: Callable[[], Sequence[Worker]], memory: Memory) -> APIRouter:
-        router, pages, documents = APIRouter(prefix="/debug"), Renderings(), Renderings()
+        router, pages, documents = APIRouter(prefix="/debug"), Renderings(), Renderings(most=1)
         describing = threading.Lock()
 
         @router.get("", response_class=HTMLResponse)
@@ -89,11 +91,12 @@ class Debug:
             """For `slotwise tune`: how often each shape was needed, under each config."""
 
             def settled() -> Iterator[str]:
-                workers()
+                attached = workers()
                 with memory.claim(_DOCUMENT_BYTES * len(self._fleet.groups()), "the histograms"):
-                    yield self.shapes()
+                    yield self.shapes(attached)
 
-            return json_in_chunks(documents.get(None, settled))
+            # An engine that has just come or gone must show at once, for `tune --check`.
+            return json_in_chunks(documents.get(frozenset(each.group.number for each in workers()), settled))
 
         @router.get("/faults/{number}")
         def evidence(number: int) -> Response:

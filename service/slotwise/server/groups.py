@@ -33,6 +33,8 @@ class Group:
             self.last_step_s, self.last_stats_id = time.monotonic(), id(stats)
             self._activity.add(stats, self.last_step_s)
             self.shapes.add(stats)
+            now = time.time()
+            self.shapes.span = self.shapes.span[0] if self.shapes.span else now, now
 
     def activity(self) -> Activity:
         with self._lock:

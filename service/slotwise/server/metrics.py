@@ -1,8 +1,6 @@
 """Prometheus series. A step only adds to plain totals; series are made when they are scraped."""
 
 import copy
-import hashlib
-import json
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
@@ -20,14 +18,6 @@ from slotwise.stats.tally import Histogram
 
 _PLANNING_BOUNDS_S = (10e-6, 20e-6, 35e-6, 50e-6, 75e-6, 100e-6, 150e-6, 250e-6, 500e-6, 1e-3, 2.5e-3, 10e-3, 0.1)
 _MAX_ENGINES = 1024
-
-
-def shapes_hash(config: Config) -> str:
-    """Names a set of buckets or capture sizes, so that a canary can be told from the rest."""
-    shapes: list[object] = [config.capture_sizes, config.prompt_buckets, config.decode_buckets]
-    if config.has_two_graph_lists:  # Two pairs of lists can have the same union.
-        shapes += config.prefill_cudagraph_capture_token_sizes, config.decode_cudagraph_capture_request_sizes
-    return hashlib.sha256(json.dumps(shapes).encode()).hexdigest()[:12]
 
 
 class _Engine:

@@ -14,8 +14,8 @@ _TURN_S = 0.0002
 class Renderings:
     """Rendering holds the GIL that planning needs. So each is reused for a second, and for longer if they are slow."""
 
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock = clock
+    def __init__(self, clock: Callable[[], float] = time.monotonic, most: int = _MAX_RENDERINGS) -> None:
+        self._clock, self._most = clock, most
         self._turn = threading.Lock()  # Only viewers wait for it.
         self._kept: OrderedDict[Hashable, tuple[float, bytes]] = OrderedDict()  # Each with its expiry.
         self._rested_s = 0.0
@@ -29,7 +29,7 @@ class Renderings:
                 self._rested_s = max(self._rested_s, now) + _REST_FACTOR * (time.thread_time() - busy_s)
                 self._kept[key] = max(now + _REUSE_S, self._rested_s), body
                 self._kept.move_to_end(key)
-                if len(self._kept) > _MAX_RENDERINGS:
+                if len(self._kept) > self._most:
                     self._kept.popitem(last=False)
             return self._kept[key][1]
 

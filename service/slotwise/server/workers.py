@@ -17,8 +17,9 @@ from slotwise.server.claims import Claims
 from slotwise.server.evidence import evidence_of
 from slotwise.server.fault_log import Fault
 from slotwise.server.memory import Memory
-from slotwise.server.metrics import Metrics, shapes_hash
+from slotwise.server.metrics import Metrics
 from slotwise.server.side_process import Feed
+from slotwise.stats.shapes import shapes_hash
 from slotwise.v1 import planner_pb2 as pb
 from slotwise.wire.refusals import to_refusal
 

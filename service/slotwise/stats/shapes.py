@@ -1,25 +1,28 @@
 """How often each shape was needed. It is all that tuning has to know of a load."""
 
+import hashlib
+import json
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import BaseModel, Field, StrictInt, ValidationError
+from pydantic import BaseModel, Field, FiniteFloat, StrictInt, ValidationError
 
 from slotwise.planner.config import Config
 from slotwise.planner.counts import StepStats
 from slotwise.planner.errors import ConfigError, FileError, brief, first_problem
 from slotwise.planner.layouts import layout_of
-from slotwise.planner.settings.bucketing import Bucket, ceil_div
+from slotwise.planner.settings.bucketing import Bucket, as_merged, ceil_div
 from slotwise.planner.settings.schema import Natural, Positive
 
-VERSION = 1
+VERSION = 2
 MAX_CELLS = 4096  # For each kind of pass.
 # The settings that say which worker a config is for. Shapes do not depend on them.
 IDENTITY = ("engine_id", "rank", "pcp_rank", "dcp_rank")
 
 _EXACT, _FINEST = 32, 10  # In significant bits.
 _Total = Annotated[StrictInt, Field(ge=0, lt=2**63)]
+_Moment = Annotated[FiniteFloat, Field(ge=0, lt=2**35)]
 
 
 class Cell(NamedTuple):
@@ -40,11 +43,16 @@ class ShapeHistogram:
     def __init__(self, config: Config, max_cells: int = MAX_CELLS) -> None:
         self.config = config
         self.steps = 0
+        self.span: tuple[float, float] | None = None  # When a sidecar saw the first and the last step, in Unix time.
+        self.num_workers = 0  # Those that ran this config when the histogram was saved.
         self._layout = layout_of(config)
+        self.fixed_padding = dict.fromkeys(self._layout.fixed_causes, 0)
         self._tables = {kind: _Table(config, kind, max_cells) for kind in self._layout.pass_kinds}
 
     def add(self, stats: StepStats) -> None:
         self.steps += bool(stats.passes)
+        for cause in self.fixed_padding:
+            self.fixed_padding[cause] += stats.counts.padding_tokens[stats.counts.causes.index(cause)]
         for each in stats.passes:
             if found := self._layout.need_of(each):
                 kind, need = found
@@ -53,6 +61,10 @@ class ShapeHistogram:
     def merge(self, other: "ShapeHistogram", kinds: Iterable[str] = ()) -> None:
         """`other` must have the same layout. With `kinds`, only those are taken."""
         self.steps += other.steps
+        for cause in self.fixed_padding:
+            self.fixed_padding[cause] += other.fixed_padding.get(cause, 0)
+        if spans := [span for span in (self.span, other.span) if span]:
+            self.span = min(first for first, _ in spans), max(last for _, last in spans)
         for kind in kinds or self._tables:
             self._tables[kind].extend(other.cells(kind))
 
@@ -67,6 +79,9 @@ class ShapeHistogram:
             "version": VERSION,
             "config": shape_settings(self.config),
             "steps": self.steps,
+            "span": self.span,
+            "workers": self.num_workers,
+            "fixed_padding": dict(self.fixed_padding),
             "columns": list(Cell._fields),
             "needs": {kind: [list(cell) for cell in self.cells(kind)] for kind in self._tables},
         }
@@ -82,7 +97,8 @@ class ShapeHistogram:
             raise FileError(f"{field}: {problem}") from None
         except ConfigError as error:
             raise FileError(f"config: {error}") from None
-        histogram.steps = stored.steps
+        histogram.steps, histogram.span, histogram.num_workers = stored.steps, stored.span, stored.workers
+        histogram.fixed_padding = {cause: stored.fixed_padding.get(cause, 0) for cause in histogram.fixed_padding}
         for kind, rows in stored.needs.items():
             if kind not in histogram._tables:
                 raise FileError(f"needs: {brief(kind)} is no kind of pass in the {histogram._layout.name} layout")
@@ -93,6 +109,17 @@ class ShapeHistogram:
 def shape_settings(config: Config) -> dict[str, Any]:
     """A config's JSON form, the same for all workers that can share a histogram."""
     return {name: value for name, value in config.to_dict().items() if name not in IDENTITY}
+
+
+def shapes_hash(config: Config) -> str:
+    """Names a set of buckets or capture sizes, so that a canary can be told from the rest."""
+    prompts = config.prompt_buckets
+    if config.merged_prefill:
+        prompts = tuple(sorted(set(map(as_merged, prompts))))
+    shapes: list[object] = [config.capture_sizes, prompts, config.decode_buckets]
+    if config.has_two_graph_lists:  # Two pairs of lists can have the same union.
+        shapes += config.prefill_cudagraph_capture_token_sizes, config.decode_cudagraph_capture_request_sizes
+    return hashlib.sha256(json.dumps(shapes).encode()).hexdigest()[:12]
 
 
 def shapes_document(histograms: Iterable[ShapeHistogram]) -> dict[str, Any]:
@@ -114,7 +141,7 @@ class _Table:
     def __init__(self, config: Config, kind: str, max_cells: int) -> None:
         self.totals: dict[Bucket, list[int]] = {}
         self._bits, self._max_cells = _EXACT, max_cells
-        self._query_unit = config.kv_groups[0].block_size if kind == "prefill" else 1
+        self._query_unit = config.capacity.query_unit if kind == "prefill" else 1
         shapes = config.prompt_buckets if kind == "prefill" else config.decode_buckets
         shapes += tuple((1, size, 0) for size in config.capture_sizes)
         most_blocks = config.capacity.max_context_blocks if kind == "prefill" else config.num_blocks
@@ -162,13 +189,17 @@ class _Table:
 class _Stored(BaseModel):
     config: dict[str, Any]
     steps: _Total
+    # Version 1 has none of the next three.
+    span: tuple[_Moment, _Moment] | None = None
+    workers: _Total = 0
+    fixed_padding: dict[str, _Total] = {}
     needs: dict[str, list[tuple[Positive, Positive, Natural, _Total, _Total, _Total, _Total]]]
 
 
 def _check_version(fields: object) -> None:
     version = fields.get("version") if isinstance(fields, dict) else None
-    if type(version) is not int or version != VERSION:
-        raise FileError(f"version: {brief(version)} is not supported; this release reads version {VERSION}")
+    if type(version) is not int or not 1 <= version <= VERSION:
+        raise FileError(f"version: {brief(version)} is not supported; this release reads versions 1 to {VERSION}")
 
 
 def _checked(kind: str, rows: Iterable[tuple[int, ...]]) -> Iterator[Cell]:

@@ -34,13 +34,21 @@ def describe_split(report: Report) -> str:
 
 def how_to_apply(report: Report) -> str:
     """What stands before the line that applies the shapes."""
+    if not report["out"]:
+        return f"Nothing is written.{' To write the new shapes, add --out FILE.' if report['helps'] else ''}"
     where = "run this before vLLM starts" if "prompt_buckets" in report else "add this to `vllm serve`"
-    return f"To use the new shapes{'' if report['helps'] else ' all the same'}, {where}:"
+    return f"Wrote {report['out']}. To use the new shapes{'' if report['helps'] else ' all the same'}, {where}:"
 
 
 def terms_of(report: Report) -> list[str]:
     """What a user must know before using the line that applies the shapes."""
-    return [report[key] for key in ("releases", "clashes") if key in report]
+    if not report["out"]:
+        return []
+    check = (
+        f"Once they run, slotwise_bucket_set_info has the hash {report['hash']['after']}, and "
+        "`slotwise tune --check FILE URL` passes."
+    )
+    return [*(report[key] for key in ("releases", "clashes") if key in report), check]
 
 
 def comparison(report: Report) -> dict[str, list[tuple[str, str, str]]]:
@@ -59,11 +67,16 @@ def comparison(report: Report) -> dict[str, list[tuple[str, str, str]]]:
     at_risk = [row("without a warmed bucket", "misses")] if "prompt_buckets" in report else []
     if report["config"].get("prefill_memory_budget"):
         at_risk.append(row("over the memory budget", "over_budget"))
+    memory = {}
+    if "prompt_buckets" in report:
+        bias = row("attention bias", "largest_bias_bytes", lambda size: f"{size / 2**20:,.0f} MiB")
+        memory["Largest bucket"] = [bias, row("decode blocks", "largest_decode_blocks")]
     return {
         "Waste": rows("waste", "{:.2%}".format),
         "Padding tokens by cause": rows("padding_tokens", "{:,}".format),
         "Passes": [row("all", "passes"), row("without a graph", "without_graph"), *at_risk],
-        "Shapes": [*rows("shapes", "{:,}".format), row("estimated warm-up", "warm_up_s", _duration)],
+        "Shapes": [*rows("shapes", "{:,}".format), row("estimated warm-up", "warm_up_s", duration)],
+        **memory,
         "Worst padding of any load": rows("worst_padding", lambda worst: f"{worst['factor']:,.1f}x"),
     }
 
@@ -75,7 +88,7 @@ def curve_table(report: Report) -> list[list[str]]:
     return [["Shapes", "Warm-up", *(name.replace("_", " ").capitalize() for name in names), *eager]] + [
         [
             f"{point['num_shapes']:,}",
-            _duration(point["warm_up_s"]),
+            duration(point["warm_up_s"]),
             *(f"{point['waste'][name]:.2%}" for name in names),
             *(f"{point['without_graph']:,}" for _ in eager),
         ]
@@ -87,5 +100,7 @@ def _curve_names(report: Report) -> list[str]:
     return [name for name in report["after"]["waste"] if name != "tokens"] or ["tokens"]
 
 
-def _duration(seconds: float) -> str:
-    return f"{seconds:,.0f} s" if seconds < 120 else f"{seconds / 60:,.0f} min"
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:,.0f} s"
+    return f"{seconds / 60:,.0f} min" if seconds < 3 * 3600 else f"{seconds / 3600:,.1f} h"

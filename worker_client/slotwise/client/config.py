@@ -24,7 +24,8 @@ class Config(config.Config):
         if values.get("prompt_buckets") is not None or values.get("decode_buckets") is not None:
             raise ConfigError("cannot be given together with prompt_buckets or decode_buckets", "bucket_file")
         # Buckets that stand in for the file's, so that the other settings can be checked first.
-        stand_ins = {"bucket_file": None, "prompt_buckets": [(1, 1, 0)], "decode_buckets": [(1, 1, 1)]}
+        query = chunk if isinstance(chunk := values.get("mamba_chunk_size"), int) and chunk > 0 else 1
+        stand_ins = {"bucket_file": None, "prompt_buckets": [(1, query, 0)], "decode_buckets": [(1, 1, 1)]}
         try:
             rest = config.Config(**{**values, **stand_ins})
         except ConfigError as error:

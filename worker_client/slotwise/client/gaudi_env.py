@@ -10,12 +10,14 @@ from slotwise.planner.settings.bucketing import Axis, Bucketing
 _AXES = [name for name, field in Bucketing.model_fields.items() if field.annotation is Axis]
 _STRATEGIES = ("exp", "lin", "pad")
 _HEEDED_BY_EXP = ("VLLM_PROMPT_QUERY_BUCKET_MIN", "VLLM_PROMPT_CTX_BUCKET_MAX")
+# Only lazy mode has graphs to bypass. Otherwise each shape is compiled, which is this rule without a limit.
+NEVER_BYPASSED = {"graph_bypass": "padded_tokens"}
 
 
-def read_gaudi_env(environ: Mapping[str, str] = os.environ, *, prefix_caching: bool = True) -> dict[str, Any]:
+def read_gaudi_env(environ: Mapping[str, str] = os.environ) -> dict[str, Any]:
     """Config settings that give the buckets which vllm-gaudi warms under these variables.
 
-    Nothing else in Slotwise reads them. Without prefix caching, contiguous attention is on by default.
+    Nothing else in Slotwise reads them.
     """
     # A bucket at the axis's max would be better, but the device has not warmed it.
     bucketing: dict[str, Any] = {"strategy": _strategy(environ), "lin_includes_max": False}
@@ -24,8 +26,8 @@ def read_gaudi_env(environ: Mapping[str, str] = os.environ, *, prefix_caching: b
         bucketing["slice_size"] = _number(environ, "PT_HPU_SDPA_BC_FACTOR", 1) or 1024
         bucketing["slice_threshold"] = _number(environ, "VLLM_FUSEDSDPA_SLIDE_THLD", 0)
     settings: dict[str, Any] = {"profile": "gaudi", "bucketing": bucketing}
-    if not prefix_caching:
-        settings["contiguous_pa"] = True
+    if not is_lazy(environ):
+        settings |= NEVER_BYPASSED
     for setting in ("merged_prefill", "contiguous_pa"):
         if (value := environ.get(f"VLLM_{setting.upper()}")) is not None:
             settings[setting] = _is_true(value)
@@ -34,6 +36,10 @@ def read_gaudi_env(environ: Mapping[str, str] = os.environ, *, prefix_caching: b
     if (path := environ.get("VLLM_BUCKETING_FROM_FILE")) and bucketing["strategy"] != "none":
         settings["bucket_file"] = path
     return settings
+
+
+def is_lazy(environ: Mapping[str, str]) -> bool:
+    return environ.get("PT_HPU_LAZY_MODE", "0") != "0"
 
 
 def _strategy(environ: Mapping[str, str]) -> str:

@@ -51,7 +51,7 @@ class PagedWorker:
         if batch.has_block_table:
             on_host = flat_spans(tensors, batch.num_reqs, self._block_size)
         elif batch.phase == "prefill":
-            on_host = prefill_spans(tensors, batch, scratch_block=self.planner.config.num_blocks)
+            on_host = prefill_spans(tensors, batch, scratch_block=self.kv_cache.shape[1] - 1)
         else:
             on_host = decode_spans(tensors, self._block_size)
         # These copies block, so the next batch may be loaded at once.
@@ -94,6 +94,7 @@ def _require_support(model: PagedModel, planner: Planner) -> None:
         "pcp_size": config.pcp_size > 1,
         "dcp_size": config.dcp_size > 1,
         "mla": config.mla,
+        "prompt_block_size": config.capacity.block_size != config.capacity.decode_block_size,
     }
     for field in filter(lacking.get, lacking):
         raise ConfigError("the paged worker runs one group of full attention, on one rank, without drafts", field)

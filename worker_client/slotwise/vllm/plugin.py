@@ -6,6 +6,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+from slotwise.vllm.gaudi.slicing import guard_bucket_file
 from slotwise.vllm.observe.log import logger
 
 _VARIABLES = "SLOTWISE_DRIVE", "SLOTWISE_OBSERVE"
@@ -21,6 +22,7 @@ hold_until_input_closes(*sys.argv[1:])
 
 def register() -> None:
     """vLLM calls this in each of its processes, and would not start if it raised."""
+    guard_bucket_file(os.environ)
     drive, observe = (os.environ.get(name, "").strip() for name in _VARIABLES)
     if not (drive or observe):
         return

@@ -2,42 +2,49 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from functools import cache
 from itertools import product
 from typing import Any
 
 from slotwise.analysis.tuning.buckets import fit_decode_buckets, fit_prompt_buckets
 from slotwise.analysis.tuning.interface import MIN_PASSES, Case, Lists, Options, Shapes, Tuner
-from slotwise.analysis.tuning.ladder import Reach
+from slotwise.analysis.tuning.reach import Reach, bias_entries, listed_decodes, uncompiled_settings, warmed_prompts
 from slotwise.planner.config import Config
 from slotwise.planner.counts import DECODE, PREFILL, Counts
 from slotwise.planner.layouts import layout_of
 from slotwise.planner.layouts.padded.buckets.coverage import find_gaps
-from slotwise.planner.layouts.padded.buckets.lookup import decode_shape, prompt_shape
+from slotwise.planner.layouts.padded.buckets.lookup import contiguous_shape, decode_shape, prompt_shape
+from slotwise.planner.layouts.padded.buckets.warm_up import is_decode_warmed, is_prompt_warmed
 from slotwise.planner.layouts.padded.buckets.warmed import usable_decode_buckets, usable_prompt_buckets
 from slotwise.planner.layouts.padded.bypass import why_bypass
-from slotwise.planner.layouts.padded.cut.costs import is_over_budget
+from slotwise.planner.layouts.padded.cut.costs import is_over_budget, pass_cost
 from slotwise.planner.layouts.padded.cut.passes import count_pass
-from slotwise.planner.layouts.padded.settings import padded_settings_of
+from slotwise.planner.layouts.padded.settings import PaddedSettings, padded_settings_of
 from slotwise.planner.settings.bucketing import Bucket, ceil_div
-from slotwise.stats.shapes import ShapeHistogram
+from slotwise.stats.shapes import Cell, ShapeHistogram
 
 # Each list of buckets, and the kinds of pass that run in it.
 _KINDS = {"prompt_buckets": ("prefill",), "decode_buckets": ("decode", "drafts")}
 _FITTED_FOR = (
     *("num_blocks", "max_model_len", "max_prefill_batch_size", "merged_prefill", "contiguous_pa"),
     *("prefill_grouping", "prefill_memory_budget", "graph_bypass", "max_cudagraph_capture_size"),
+    *("mamba_chunk_size", "warms_every_bucket"),
 )
+# Assumed, for an 8B model: reading this many tokens of the cache takes as long as running one token.
+_READS_PER_TOKEN = 512
 
 
 class BucketTuner(Tuner):
     warm_up_s = 14.0
-    cost_name = "mean waste"
+    cost_note = f"all work, where a decode's reading of {_READS_PER_TOKEN} cached tokens counts as one token run"
+    options = ("allow_larger_buckets",)
 
     def fitted_for(self) -> dict[str, Any]:
         config = self.config
         settings = {name: getattr(config, name) for name in _FITTED_FOR}
         slices = config.bucketing.model_dump(include={"slice_size", "slice_threshold"})
-        return settings | {"block_size": config.kv_groups[0].block_size} | slices
+        capacity = config.capacity
+        return settings | {"block_size": capacity.block_size, "decode_block_size": capacity.decode_block_size} | slices
 
     def counts(self) -> dict[str, int]:
         return {name: len(getattr(self.config, name)) for name in _KINDS}
@@ -50,11 +57,15 @@ class BucketTuner(Tuner):
 
     def lists(self, load: ShapeHistogram, budgets: dict[str, int], options: Options) -> Lists:
         passes = {name: load.num_passes(kinds) for name, kinds in _KINDS.items()}
-        kept = {
-            name: self._listed(name) for name, count in self.counts().items() if count and passes[name] < MIN_PASSES
-        }
+        unsafe = dict(self._unsafe_lists())
+        present = self.as_loaded(
+            {"prompt_buckets": [each for each in self.config.prompt_buckets if each[1] > 1], "decode_buckets": []}
+        )
+        listed = {"prompt_buckets": list(present["prompt_buckets"]), "decode_buckets": listed_decodes(self.config)}
+        kept = {name: each for name, each in listed.items() if each and (passes[name] < MIN_PASSES or name in unsafe)}
         fits = {"prompt_buckets": fit_prompt_buckets, "decode_buckets": fit_decode_buckets}
-        return Lists(passes, kept, lambda name, budget: fits[name](load, budget, options.no_graph_cost))
+        limits = options.no_graph_cost, options.allow_larger_buckets
+        return Lists(passes, kept, lambda name, budget: fits[name](load, budget, *limits), unsafe)
 
     def as_loaded(self, shapes: Shapes) -> dict[str, Any]:
         capacity = self.config.capacity
@@ -67,33 +78,51 @@ class BucketTuner(Tuner):
         look_up, settings, layout = lookup_of(self.config), padded_settings_of(self.config), layout_of(self.config)
         packed: Any = [0] * layout.num_counts
         totals: Counter[str] = Counter()
-        charges = {PREFILL: 0, DECODE: 0}
+        work = real_work = padded_work = 0.0
         for kind in layout.pass_kinds:
-            is_decode, phase = kind != "prefill", PREFILL if kind == "prefill" else DECODE
+            is_decode = kind != "prefill"
             for cell in load.cells(kind):
-                shape, is_warmed = look_up(kind, cell[:3])
+                shape, is_warmed = look_up(kind, cell[:3], ceil_div(cell.real_blocks, cell.passes))
                 (rows, query, blocks), is_bypassed = shape, bool(why_bypass(settings, shape, is_decode))
                 # A cell's passes count as one with all their rows. Only a decode has one list of blocks for all rows.
                 stacked = cell.passes * rows, query, cell.passes * blocks if is_decode else blocks
                 count_pass(packed, is_decode, cell.real_rows, stacked, cell.real_tokens, cell.real_blocks)
-                packed[phase] += cell.real_tokens
-                charges[phase] += cell.passes * no_graph_cost * (is_bypassed or not is_warmed)
+                packed[DECODE if is_decode else PREFILL] += cell.real_tokens
+                ran = cell.passes * _work_of(settings, is_decode, shape)
+                work += ran + cell.passes * no_graph_cost * (is_bypassed or not is_warmed)
+                real_work, padded_work = real_work + _real_work(settings, is_decode, cell), padded_work + ran
                 totals["passes"] += cell.passes
                 totals["misses"] += cell.passes * (not is_warmed)
                 totals["without_graph"] += cell.passes * is_bypassed
                 totals["over_budget"] += cell.passes * (not is_decode and is_over_budget(settings, *shape))
-        counts = Counts.unpack(tuple(packed), layout.causes)
-        query_length, prefill_rows, decode_rows = counts.padding_tokens
-        charged = counts._replace(
-            padding_tokens=(query_length + charges[PREFILL], prefill_rows, decode_rows + charges[DECODE])
-        )
-        costs = layout.wastes(charged, counts.tokens[DECODE])
-        prompt_cost = costs["prompt_tokens"] + costs["context_blocks"]
+        counts, config = Counts.unpack(tuple(packed), layout.causes), self.config
+        biases = (bias_entries(config, bucket) * config.dtype_bytes for bucket in warmed_prompts(config))
         return {name: totals[name] for name in ("passes", "without_graph", "misses", "over_budget")} | {
             "waste": layout.wastes(counts, counts.tokens[DECODE]),
             "padding_tokens": counts.to_dict()["padding_tokens"],
-            "cost": (prompt_cost + (costs["decode_rows"] + costs["decode_blocks"])) / 4,
+            "cost": 1 - real_work / work if work else 0.0,
+            "avoidable": 1 - real_work / padded_work if work else 0.0,
+            "largest_bias_bytes": max(biases, default=0),
+            "largest_decode_blocks": max((blocks for _, _, blocks in config.decode_buckets), default=0),
         }
+
+    def objections(self, before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[str]:
+        was, now = (sum(each["padding_tokens"].values()) for each in (before, after))
+        if after["misses"] > before["misses"]:
+            yield "more passes would run in a shape that is not warmed"
+        if now >= was > 0 and self.config.prompt_buckets:
+            yield f"padding tokens would not fall ({was:,} to {now:,})"
+
+    def simulated(self) -> Iterator[str]:
+        if self.config.contiguous_pa:
+            yield "Blocks lie where vllm-gaudi's defragmenter would move them."
+        elif not (self.config.bucketing.skip_decode_block_clamp or self.config.mamba_chunk_size):
+            yield (
+                "Default decode buckets end at three times the cache. "
+                "For vllm-gaudi 0.26.0 and older, set bucketing.skip_decode_block_clamp."
+            )
+        if padded_settings_of(self.config).max_graph_tokens and self.config.graph_mode != "NONE":
+            yield "Large prefills run without a graph, as in vllm-gaudi's lazy mode. --gaudi-env reads your mode."
 
     def worst_cases(self) -> Iterator[Case]:
         yield from _prompt_cases(self.config)
@@ -103,46 +132,54 @@ class BucketTuner(Tuner):
         if gaps := report["uncovered"]:
             only_shared = all(gap["needs_shared_blocks"] for gap in gaps)
             loads = "decode batches that list more than three times the cache" if only_shared else "some loads"
-            yield f"No bucket covers {loads}; `slotwise buckets --bucket-file` lists them."
-        if self.config.bucketing.strategy == "pad":
-            yield (
-                "Under the pad strategy, vllm-gaudi slices attention and masks only as much padding as it would make. "
-                "These buckets can pad more, which would corrupt attention: keep VLLM_HPU_FSDPA_SLICE_ENABLED=false."
-            )
+            yield f"As before, no warmed bucket covers {loads}; `slotwise buckets --bucket-file` lists them."
+        if self.config.num_spec_tokens and not self.config.warms_every_bucket:
+            yield "With drafts these are a driven runner's figures. The stock runner can pad the rows further."
 
     def uncovered(self) -> list[dict[str, Any]]:
         return [gap._asdict() for gap in find_gaps(self.config)]
 
-    def _listed(self, name: str) -> list[Bucket]:
-        """The present buckets as a file lists them: without those for drafts, which the device adds again."""
-        warmed, capacity = set(buckets := getattr(self.config, name)), self.config.capacity
-        if name == "decode_buckets" and self.config.num_spec_tokens:
-            buckets = [
-                each for each in buckets if warmed.issuperset(usable_decode_buckets([each], capacity))
-            ] or buckets
-        return list(buckets)
+    def _unsafe_lists(self) -> Iterator[tuple[str, str]]:
+        config = self.config
+        if config.merged_prefill and not config.warms_every_bucket:
+            yield "prompt_buckets", "a merged pass of vllm-gaudi takes only its query from a bucket"
+        if config.contiguous_pa and config.kv_groups[0].kernel_blocks_per_block > 1:
+            yield "decode_buckets", "vllm-gaudi warms contiguous lists in other blocks than it runs them in"
 
 
-def lookup_of(config: Config) -> Callable[[str, Bucket], tuple[Bucket, bool]]:
-    """From a kind of pass and its need to its shape, and whether that is warmed."""
-    settings = padded_settings_of(config)
-    # Uncompiled, the lookup is quicker on Python's own ints.
-    lists: dict[str, Any] = {
-        name: getattr(settings, name).astype(object) for name in ("prompt_buckets", "decode_buckets")
-    }
-    settings = settings._replace(**lists)
+def lookup_of(config: Config) -> Callable[..., tuple[Bucket, bool]]:
+    """From a kind of pass, its need and the blocks that it reads, to its shape and whether that is warmed."""
+    settings = uncompiled_settings(config)
 
-    def look_up(kind: str, need: Bucket) -> tuple[Bucket, bool]:
+    @cache
+    def is_warmed(kind: str, shape: Bucket) -> bool:
         if kind == "prefill":
-            rows, query, blocks, is_warmed = prompt_shape(settings, *need)
+            return is_prompt_warmed(settings, *shape)
+        return is_decode_warmed(settings, shape[0], shape[2], kind == "decode" and config.contiguous_pa)
+
+    def look_up(kind: str, need: Bucket, num_read: int = 1) -> tuple[Bucket, bool]:
+        if kind == "prefill":
+            found = prompt_shape(settings, *need)
+        elif kind == "decode" and config.contiguous_pa:
+            found = contiguous_shape(settings, need[0], num_read, need[2])
         else:
-            per_request = config.decode_query_len if kind == "drafts" else 1
-            rows, query, blocks, is_warmed = decode_shape(settings, need[0], need[2], per_request)
-        if kind == "decode" and config.contiguous_pa:
-            blocks = min(blocks, config.num_blocks + 1)
-        return (rows, query, blocks), is_warmed
+            found = decode_shape(settings, need[0], need[2], config.decode_query_len if kind == "drafts" else 1)
+        return found[:3], found[3] and is_warmed(kind, found[:3])
 
     return look_up
+
+
+def _work_of(settings: PaddedSettings, is_decode: bool, shape: Bucket) -> float:
+    """In tokens."""
+    if is_decode:
+        return shape[0] + shape[2] * settings.decode_block_size / _READS_PER_TOKEN
+    return pass_cost(settings, *shape) - settings.launch_cost
+
+
+def _real_work(settings: PaddedSettings, is_decode: bool, cell: Cell) -> float:
+    """As if each pass had just the mean of its cell."""
+    means: Any = cell.real_rows, cell.real_tokens / cell.real_rows, cell.real_blocks / cell.real_rows
+    return _work_of(settings, is_decode, (cell.real_tokens, 1, cell.real_blocks) if is_decode else means)
 
 
 def _prompt_cases(config: Config) -> Iterator[Case]:
@@ -159,7 +196,7 @@ def _prompt_cases(config: Config) -> Iterator[Case]:
 
 def _decode_cases(config: Config) -> Iterator[Case]:
     look_up, reach = lookup_of(config), Reach(config)
-    buckets, per_row = config.decode_buckets, ceil_div(reach.length, reach.block_size)
+    buckets, per_row = config.decode_buckets, reach.blocks_per_row
     for least_rows, least_blocks in product(_just_above(buckets, 0, 1), _just_above(buckets, 2, 1)):
         rows = least_rows if config.contiguous_pa else max(least_rows, ceil_div(least_blocks, per_row))
         blocks = max(least_blocks, rows)

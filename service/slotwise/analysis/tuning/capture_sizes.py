@@ -79,11 +79,16 @@ def largest_graph(config: Config) -> int:
 
 def _rules(config: Config, max_size: int | None) -> _Rules:
     has_decode_graphs = config.graph_mode in ("FULL_AND_PIECEWISE", "FULL_DECODE_ONLY")
-    whole_decodes = math.lcm(config.decode_query_len, config.sequence_parallel_size)
-    unit, top = whole_decodes if rounds_to_decodes(config) else config.sequence_parallel_size, largest_graph(config)
+    kept = math.lcm(config.sequence_parallel_size, config.capture_size_multiple)
+    whole_decodes = math.lcm(config.decode_query_len, kept)
+    unit, top = whole_decodes if rounds_to_decodes(config) else kept, largest_graph(config)
     ceiling = min(max_size or top, config.max_num_batched_tokens)
     most = min(config.max_num_seqs * config.decode_query_len, ceiling) if has_decode_graphs else 0
     fullest_decode = most - most % whole_decodes
     if config.graph_mode == "FULL_DECODE_ONLY":
         ceiling = fullest_decode
-    return _Rules(unit, top if top <= ceiling else max(ceiling - ceiling % unit, unit), ceiling, fullest_decode)
+    if top % unit and top + -top % unit <= config.max_num_batched_tokens:  # The engine has rounded it.
+        top, ceiling = top + -top % unit, ceiling if max_size else top + -top % unit
+    return _Rules(
+        unit, top if top <= ceiling and not top % unit else max(ceiling - ceiling % unit, unit), ceiling, fullest_decode
+    )

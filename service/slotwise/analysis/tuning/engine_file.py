@@ -15,13 +15,14 @@ from slotwise.analysis.tuning.interface import Shapes
 from slotwise.analysis.tuning.size_tuner import NUM_LISTS
 from slotwise.planner.config import Config
 from slotwise.planner.errors import FileError, brief
+from slotwise.planner.layouts.padded.buckets.file import parse_bucket_file
+from slotwise.wire import SLICING, TUNED_HEADER
 
 VERSION = 1
-_RECORD = "# slotwise tune: "
 # Each list of sizes, by its name in a config, and its key in vLLM's compilation config.
 _KEYS = {"capture_sizes": "cudagraph_capture_sizes", PREFILL: PREFILL, DECODE: DECODE}
-# The pad strategy turns slicing on even with a file. Under any other it is off, so this is always safe to say.
-_NO_SLICING = "VLLM_HPU_FSDPA_SLICE_ENABLED=false"
+# The plugin sees to this itself, but an engine may not have Slotwise installed.
+_NO_SLICING = f"{SLICING}=false"
 
 
 def record_path(path: Path) -> Path:
@@ -33,10 +34,10 @@ def write_shapes(path: Path, config: Config, shapes: Shapes) -> None:
     record: dict[str, Any] = {"version": VERSION, "config": fitted_for(config)}
     with writing(path, "--out"):
         if sizes := _compilation_config(shapes):
-            record_path(path).write_text(f"{_RECORD}{json.dumps(record | sizes)}\n")
+            record_path(path).write_text(f"{TUNED_HEADER}{json.dumps(record | sizes)}\n")
             path.write_text(json.dumps(sizes) + "\n")
         else:
-            lines = [_RECORD + json.dumps(record), f"# Load this with {_NO_SLICING}.", *_bucket_lines(shapes)]
+            lines = [TUNED_HEADER + json.dumps(record), f"# Load this with {_NO_SLICING}.", *_bucket_lines(shapes)]
             path.write_text("\n".join(lines) + "\n")
 
 
@@ -52,11 +53,11 @@ def read_record(path: Path) -> dict[str, Any]:
     sizes = _sizes_in(json_object(text)) if text.lstrip().startswith("{") else None
     if sizes is not None:
         text = read_text(record_path(path)) if record_path(path).exists() else ""
-    line = next((line for line in text.splitlines() if line.startswith(_RECORD)), None)
+    line = next((line for line in text.splitlines() if line.startswith(TUNED_HEADER)), None)
     if line is None:
         missing = "it has no header comment" if sizes is None else f"{record_path(path)} is not beside it"
         raise FileError(f"does not say what it was fitted for: {missing}, as `slotwise tune` writes")
-    record = json_object(line.removeprefix(_RECORD))
+    record = json_object(line.removeprefix(TUNED_HEADER))
     if record.get("version") != VERSION:
         raise FileError(f"version: {brief(record.get('version'))} is not supported; this release reads {VERSION}")
     if _sizes_in(record) != (sizes or {}):
@@ -66,6 +67,13 @@ def read_record(path: Path) -> dict[str, Any]:
         raise FileError(f"config: {brief(settings)} is not what `slotwise tune` records")
     # Records that are older than the two lists do not say how many they have.
     return settings if sizes is None else settings | {NUM_LISTS: len(sizes)}
+
+
+def read_shapes(path: Path) -> Shapes:
+    """Of a file that `read_record` takes."""
+    if (text := read_text(path)).lstrip().startswith("{"):
+        return {name: sizes[key] for sizes in [json_object(text)] for name, key in _KEYS.items() if key in sizes}
+    return dict(zip(("prompt_buckets", "decode_buckets"), parse_bucket_file(text), strict=True))
 
 
 def _compilation_config(shapes: Shapes) -> dict[str, list[int]]:

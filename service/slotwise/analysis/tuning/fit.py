@@ -11,7 +11,7 @@ from slotwise.analysis.tuning.tuners import tuner_of
 from slotwise.analysis.tuning.verdict import notes_on, verdict_on
 from slotwise.planner.config import Config
 from slotwise.planner.errors import ConfigError, FileError
-from slotwise.stats.shapes import ShapeHistogram, shape_settings
+from slotwise.stats.shapes import ShapeHistogram, shape_settings, shapes_hash
 from slotwise.views.activity import Activity
 from slotwise.views.tuning import label
 
@@ -75,11 +75,14 @@ def tune(
         "after": after,
         "curve": [curve[count] for count in sorted(curve)],
         "kept": kept,
+        "assumptions": inputs.assumptions,
+        "hash": {"before": shapes_hash(config), "after": shapes_hash(tuned)},
         "uncovered": tuner_of(tuned).uncovered(),
         "no_graph_cost": options.no_graph_cost,
         **shapes,
     }
-    report |= verdict_on(report) | {"notes": list(notes_on(report, tuner, _regroups(config)))}
+    report |= verdict_on(report, tuner, sum(budgets.values()))
+    report |= {"notes": list(notes_on(report, tuner, lists.unsafe, _regroups(config)))}
     return shapes, report | tuner.line_terms(shapes) | {"config": shape_settings(config)}
 
 
@@ -100,7 +103,7 @@ def worst_padding(config: Config) -> dict[str, dict[str, Any]]:
 def _budgets(tuner: Tuner, options: Options) -> dict[str, int]:
     present = tuner.default_budgets()
     taken = {*tuner.options, *map(_OWN_BUDGET.get, present)}
-    for name in ("prompt_budget", "decode_budget", "max_capture_size"):
+    for name in ("prompt_budget", "decode_budget", "max_capture_size", "allow_larger_buckets"):
         if getattr(options, name) and name not in taken:
             raise ConfigError(f"has no meaning for {tuner.describe()}", _flag(name))
     own = {name: getattr(options, _OWN_BUDGET[name]) for name in present if name in _OWN_BUDGET}

@@ -9,14 +9,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from slotwise.analysis.files import Lines, json_object, read_lines
+from slotwise.analysis.pace import DEFAULT_PACE, Pace
 from slotwise.analysis.recording import Recording, overridden, read_if_begun, recordings_in
 from slotwise.analysis.simulator import size_to_trace
 from slotwise.analysis.traces import TraceRequest
+from slotwise.analysis.tuning.assumptions import baseline_lines, simulation_lines, span_lines
+from slotwise.analysis.tuning.baseline import Origin, origin_of_recordings, running_now
 from slotwise.analysis.tuning.download import download, is_url
 from slotwise.analysis.tuning.fitted_for import differences, fitted_for
 from slotwise.analysis.tuning.release import for_release
 from slotwise.analysis.tuning.size_tuner import NUM_LISTS
-from slotwise.analysis.workloads import RecordedWorkload, SimulatedWorkload, Workload, read_load
+from slotwise.analysis.workloads import RecordedWorkload, SimulatedWorkload, Workload, read_load, require_default
 from slotwise.planner.config import Config
 from slotwise.planner.errors import FileError, brief
 from slotwise.stats.shapes import IDENTITY, ShapeHistogram, read_shapes_document
@@ -25,6 +28,10 @@ from slotwise.wire import MAX_PLAIN_BYTES
 logger = logging.getLogger(__name__)
 
 MIN_REQUESTS = 50
+# These decide the needs themselves, which only steps could give again.
+_DECIDING_NEEDS = (
+    *("layout", "block_size", "decode_block_size", "num_spec_tokens", "merged_prefill", "contiguous_pa", "pcp_size"),
+)
 _HISTOGRAM = re.compile(r'\s*\{.*"(histograms|needs)"\s*:\s*[\[{]', re.DOTALL)
 
 
@@ -43,10 +50,16 @@ class Inputs(NamedTuple):
     config: Config
     workers: list[list[Part]]  # Each one's parts are in order.
     histograms: list[ShapeHistogram]
+    origins: list[Origin]  # Of every config that was read.
+    assumptions: list[str]
 
 
 def read_inputs(
-    sources: Sequence[str], settings: dict[str, Any], model: str | None = None, two_lists: bool | None = None
+    sources: Sequence[str],
+    settings: dict[str, Any],
+    model: str | None = None,
+    two_lists: bool | None = None,
+    pace: Pace = DEFAULT_PACE,
 ) -> Inputs:
     """`settings` override each input's config. With `model`, inputs that name another are left out.
 
@@ -66,27 +79,42 @@ def read_inputs(
                 histograms += [(source, _config_of(each, settings, two_lists), each) for each in found]
             elif isinstance(load := read_load(lines), Recording):
                 workers.append([_recorded(Path(source), load, settings, two_lists)])
-            elif len(load) < MIN_REQUESTS:
+            elif len(load := pace.arrivals(load)) < MIN_REQUESTS:
                 raise FileError(f"too little data to fit: {len(load)} requests, where {MIN_REQUESTS} are the least")
             else:
                 traces.append((source, load))
     if model is not None:
         workers = [parts for parts in workers if parts[0].config.model == model]
         histograms = [each for each in histograms if each[1].model == model]
+    origins = [origin_of_recordings(parts[-1].config, [part.name for part in parts]) for parts in workers]
+    origins += [Origin(name, config, each.span, each.num_workers) for name, config, each in histograms]
+    assumptions = []
     if traces:
         with naming(", ".join(name for name, _ in traces)):
             requests = [request for _, trace in traces for request in trace]
-            settings = for_release(settings, two_lists, partial(size_to_trace, trace=requests))
+            given, settings = settings, for_release(settings, two_lists, partial(size_to_trace, trace=requests))
             config = size_to_trace(settings, requests)
         sized = settings | {"num_blocks": config.num_blocks, "max_model_len": config.max_model_len}
-        workers += [
-            [Part(name, config, "requests", len(each), partial(_simulated, each, sized))] for name, each in traces
+        simulated = [
+            Part(name, config, "requests", len(each), partial(_simulated, each, sized, pace)) for name, each in traces
         ]
-    configs = [part[:2] for parts in workers for part in parts] + [each[:2] for each in histograms]
-    if not configs:
+        workers += [[part] for part in simulated]
+        origins += [Origin(part.name, config) for part in simulated]
+        assumptions += simulation_lines(config, given, pace)
+    else:
+        require_default(pace)
+    if not origins:
         problem = f"too little data to fit: no input has a worker{f' of {brief(model)}' if model else ''}"
         raise FileError(f"{problem}; a sidecar knows an observed engine only once it has had traffic")
-    return Inputs(_common_config(configs), workers, [each for _, _, each in histograms])
+
+    baseline = running_now(origins)
+    if baseline.num_workers:  # A sidecar also remembers the engines that have left, whose settings may be outdated.
+        histograms = [each for each in histograms if each[2].num_workers or not _has_changed(baseline, *each[:2])]
+    _require_alike(baseline, [part[:2] for parts in workers for part in parts] + [each[:2] for each in histograms])
+    loads = [each for _, _, each in histograms]
+    return Inputs(
+        baseline.config, workers, loads, origins, [*assumptions, *span_lines(loads), *baseline_lines(baseline, origins)]
+    )
 
 
 @contextmanager
@@ -107,9 +135,8 @@ def _read_histograms(text: str) -> list[ShapeHistogram]:
 def _config_of(histogram: ShapeHistogram, settings: dict[str, Any], two_lists: bool | None) -> Config:
     config_under = partial(overridden, histogram.config.to_dict())
     config = config_under(for_release(settings, two_lists, config_under))
-    # These decide the needs themselves, which only steps could give again.
     for name, (had, wanted) in differences(fitted_for(histogram.config), fitted_for(config)).items():
-        if name in ("layout", "block_size", "num_spec_tokens", "merged_prefill", "contiguous_pa", "pcp_size"):
+        if name in _DECIDING_NEEDS:
             raise FileError(
                 f"a histogram made with {name} {brief(had)} says nothing of {brief(wanted)}; use a recording"
             )
@@ -149,13 +176,19 @@ def _recorded(path: Path, recording: Recording, settings: dict[str, Any], two_li
     return Part(str(path), config, "steps", num_steps, reopen, config.to_dict() == recording.config().to_dict())
 
 
-def _simulated(trace: list[TraceRequest], settings: dict[str, Any], overrides: dict[str, Any]) -> Workload:
-    return SimulatedWorkload(trace, settings | overrides)
+def _simulated(trace: list[TraceRequest], settings: dict[str, Any], pace: Pace, overrides: dict[str, Any]) -> Workload:
+    return SimulatedWorkload(trace, settings | overrides, pace)
 
 
-def _common_config(configs: list[tuple[str, Config]]) -> Config:
-    """Workers of one deployment differ a little in their cache. A fit for the largest covers them all."""
-    name, chosen = max(configs, key=lambda each: (each[1].num_blocks, bool(each[1].model)))
+def _has_changed(baseline: Origin, name: str, config: Config) -> bool:
+    changed = sorted(differences(fitted_for(baseline.config), fitted_for(config)).keys() - {"num_blocks"})
+    if changed:
+        logger.warning("%s: leaving out an engine that has gone, and had another %s", name, ", ".join(changed))
+    return bool(changed)
+
+
+def _require_alike(baseline: Origin, configs: list[tuple[str, Config]]) -> None:
+    name, chosen = baseline.name, baseline.config
     models = sorted({config.model for _, config in configs} - {""})
     if len(models) > 1:
         raise FileError(f"the inputs have several models, {brief(models)}; choose one with --model")
@@ -172,4 +205,3 @@ def _common_config(configs: list[tuple[str, Config]]) -> Config:
                 problem = f"{setting} is {brief(one)} in {name} but {brief(another)} in {other_name}"
                 apart = "one worker's recording" if name == other_name else "them apart"
                 raise FileError(f"{problem}; tune {apart}, or give one value with --config")
-    return chosen

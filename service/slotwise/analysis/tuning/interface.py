@@ -21,6 +21,7 @@ class Options(NamedTuple):
     decode_budget: int | None = None
     max_capture_size: int | None = None
     warm_up_s: float | None = None
+    allow_larger_buckets: bool = False
 
 
 class Lists(NamedTuple):
@@ -29,13 +30,14 @@ class Lists(NamedTuple):
     passes: dict[str, int]
     unchanged: Shapes
     fit: Callable[[str, int], list[Any]]  # Takes a list's name and its budget.
+    unsafe: Mapping[str, str] = {}  # Why a list stays unchanged whatever the load.
 
 
 class Tuner(ABC):
     """Fits and scores one config's lists of shapes."""
 
     warm_up_s: ClassVar[float]  # For each shape. It is assumed, not measured.
-    cost_name: ClassVar[str]
+    cost_note: ClassVar[str]  # What `cost` is a share of.
     options: ClassVar[tuple[str, ...]] = ()  # Those that it takes, beside the budgets of its lists.
     takes_release: ClassVar[bool] = False  # Whether `--vllm` means anything.
 
@@ -65,7 +67,7 @@ class Tuner(ABC):
     def score(self, load: ShapeHistogram, no_graph_cost: int) -> dict[str, Any]:
         """What a load would waste under the config's shapes, by the planner's own lookup.
 
-        `cost` is the mean waste, with `no_graph_cost` more padding tokens for each pass that has no warmed graph.
+        `cost` is the share of all work that is lost: to padding, and `no_graph_cost` for each pass without a graph.
         """
 
     @abstractmethod
@@ -74,6 +76,14 @@ class Tuner(ABC):
 
     @abstractmethod
     def notes(self, report: Mapping[str, Any]) -> Iterator[str]: ...
+
+    def objections(self, before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[str]:
+        """What speaks against new shapes, however much they lower the cost."""
+        return iter(())
+
+    def simulated(self) -> Iterator[str]:
+        """What is assumed of the engine when it runs a trace."""
+        return iter(())
 
     def uncovered(self) -> list[dict[str, Any]]:
         """The loads that would be compiled while serving."""

@@ -10,6 +10,7 @@ from slotwise.analysis.checking import pipeline_from, plan_as_run
 from slotwise.analysis.progress import showing_progress
 from slotwise.analysis.recording import at_line
 from slotwise.analysis.tuning.inputs import Inputs, Part, naming
+from slotwise.analysis.workloads import as_the_engine_runs
 from slotwise.planner.config import Config
 from slotwise.planner.counts import StepStats
 from slotwise.planner.errors import FileError, first_problem
@@ -78,11 +79,11 @@ def _stats_of(part: Part, overrides: dict[str, Any]) -> Iterator[tuple[int, Step
     if not (workload := part.open(overrides)):
         return
     pipeline, num_faults = pipeline_from(workload.config, workload.snapshot), 0
-    layout = pipeline.layout
+    layout, stats_of = pipeline.layout, as_the_engine_runs(workload)
     for line, fields, step in workload.steps():
         with at_line(line):
             plan, faults = plan_as_run(pipeline, step)
-        stats, num_faults = plan.stats(), num_faults + len(faults)
+        stats, num_faults = stats_of(fields, plan), num_faults + len(faults)
         if fields.get("ran") and part.is_as_recorded and not overrides:
             try:
                 stats, _ = layout.as_executed(stats, layout.executed_passes.validate_python(fields["ran"]))

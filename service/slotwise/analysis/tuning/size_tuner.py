@@ -20,13 +20,13 @@ class OneListTuner(Tuner):
     """For vLLM 0.33 and older, where one list of sizes serves all batches."""
 
     warm_up_s = 0.25
-    cost_name = "waste"
+    cost_note = "the tokens run"
     options = ("max_capture_size",)
     takes_release = True
     general_list = "capture_sizes"  # The list that takes batches of any kind.
 
     def fitted_for(self) -> dict[str, Any]:
-        names = "graph_rule", "pcp_size", "sequence_parallel_size"
+        names = "graph_rule", "pcp_size", "sequence_parallel_size", "capture_size_multiple"
         return {name: getattr(self.config, name) for name in names} | {NUM_LISTS: 1}
 
     def counts(self) -> dict[str, int]:
@@ -56,14 +56,18 @@ class OneListTuner(Tuner):
                     padding += cell.passes * (shape.num_tokens_after_padding - cell.query)
                 else:
                     padding += cell.passes * shape.num_tokens_after_padding - cell.real_tokens
+        # Under PCP a need is one rank's rows, which already hold the padding of the split.
+        fixed = sum(load.fixed_padding.values())
+        tokens, padding = self.config.pcp_size * tokens - fixed, self.config.pcp_size * padding
         return {
             "passes": passes,
-            "waste": {"tokens": waste(tokens, padding)},
-            "padding_tokens": {"graph": padding},
+            "waste": {"tokens": waste(tokens, padding + fixed)},
+            "padding_tokens": {"graph": padding, **(load.fixed_padding if fixed else {})},
             "without_graph": eager,
             "misses": 0,
             "over_budget": 0,
-            "cost": waste(tokens, padding + eager * no_graph_cost),
+            "cost": waste(tokens, padding + fixed + self.config.pcp_size * eager * no_graph_cost),
+            "avoidable": padding / max(tokens + padding + fixed, 1),
         }
 
     def worst_cases(self) -> Iterator[Case]:

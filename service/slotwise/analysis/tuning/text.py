@@ -11,7 +11,7 @@ from slotwise.views.tuning import comparison, curve_table, describe_split, how_t
 
 
 def print_tuning(report: Mapping[str, Any], console: Console) -> None:
-    console.print(describe_split(report))
+    console.print(describe_split(report), *report["assumptions"], sep="\n")
     table = _table("", "Before", "After")
     for title, rows in comparison(report).items():
         table.add_row(f"\n{title}")
@@ -23,10 +23,9 @@ def print_tuning(report: Mapping[str, Any], console: Console) -> None:
         curve.add_row(*point)
     console.print(table, "", "Waste against the number of shapes, which --budget sets:", curve, "", sep="\n")
     console.print(report["verdict"], *report["notes"], sep="\n")
-    if terms := terms_of(report):
-        console.print("", *terms, sep="\n")
-    # Not through Rich, which would wrap the line or change a path's characters.
-    print(f"\nWrote {report['out']}. {how_to_apply(report)}\n{report['apply']}")
+    console.print("", *terms_of(report), how_to_apply(report), sep="\n")
+    if report["apply"]:
+        print(report["apply"])  # Not through Rich, which would wrap the line or change a path's characters.
 
 
 def _table(first: str, *others: str) -> Table:

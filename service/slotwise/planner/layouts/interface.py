@@ -1,7 +1,7 @@
 """All that the rest of Slotwise knows of a layout."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -16,6 +16,9 @@ from slotwise.planner.settings.bucketing import Bucket
 from slotwise.planner.settings.fields import Settings
 from slotwise.planner.shape import Shape
 
+# From each step in turn, in its JSON form, and its plan, to what a runner makes of it.
+Follower = Callable[[Mapping[str, Any], Plan], StepStats]
+
 
 class Layout(ABC):
     """How one config's steps are cut into batches, and what arrays those have."""
@@ -23,6 +26,7 @@ class Layout(ABC):
     name: ClassVar[str]  # The value of a config's `layout`.
     settings: ClassVar[tuple[str, ...]]  # Those that mean nothing under another name.
     causes: ClassVar[tuple[str, ...]]  # Of padding tokens.
+    fixed_causes: ClassVar[tuple[str, ...]] = ()  # Those of them that no list of shapes would change.
     pads_blocks: ClassVar[bool] = False  # Whether batches have lists of blocks, whose padding is counted.
     has_buckets: ClassVar[bool] = False  # Whether passes run in buckets, which they can miss.
     pass_kinds: ClassVar[tuple[str, ...]]  # A histogram of shapes keeps these apart.
@@ -81,6 +85,10 @@ class Layout(ABC):
     def need_of(self, each: PassStats) -> tuple[str, Bucket] | None:
         """Which of `pass_kinds` a pass is, and the least shape that holds it. None if it ran no request."""
 
+    def stock_runner(self, requests: Iterable[Mapping[str, Any]]) -> Follower:
+        """For steps that come straight from a scheduler. `requests` are those that it holds before the first."""
+        return lambda _, plan: plan.stats()
+
     def wastes(self, counts: Counts, decode_batch_tokens: int) -> dict[str, float]:
         """Each kind of waste over many steps, given their totals and the real tokens of their decode batches."""
         return {"tokens": waste(sum(counts.tokens), sum(counts.padding_tokens))}
@@ -102,7 +110,7 @@ class Layout(ABC):
     def batch_format(self) -> Format:
         config = self.config
         constants = {name: getattr(config, name) for name in ("pcp_size", "pcp_rank", "dcp_size", "num_kv_heads")}
-        constants |= {"num_kv_groups": len(config.kv_groups), "block_size": config.kv_groups[0].block_size}
+        constants |= {"num_kv_groups": len(config.kv_groups), "block_size": config.capacity.block_size}
         return Format(self.batch_type, constants, config.slot_dtype)
 
     @property

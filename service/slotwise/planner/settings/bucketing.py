@@ -38,7 +38,8 @@ class Bucketing(Section):
 class Capacity(NamedTuple):
     """The rest of a config that buckets depend on."""
 
-    block_size: int
+    block_size: int  # The tokens in one block of a prompt bucket.
+    decode_block_size: int
     num_blocks: int
     max_num_seqs: int
     max_num_batched_tokens: int
@@ -47,6 +48,12 @@ class Capacity(NamedTuple):
     max_prefill_batch_size: int
     merged_prefill: bool
     contiguous_pa: bool
+    mamba_chunk_size: int | None
+
+    @property
+    def query_unit(self) -> int:
+        """A prompt bucket's query is a multiple of this, wherever the limits allow."""
+        return self.mamba_chunk_size or self.block_size
 
     @property
     def max_prefill_seqs(self) -> int:
@@ -54,12 +61,18 @@ class Capacity(NamedTuple):
 
     @property
     def max_blocks_per_seq(self) -> int:
-        return ceil_div(self.max_model_len, self.block_size)
+        """In a decode's list."""
+        return ceil_div(self.max_model_len, self.decode_block_size)
 
     @property
     def max_context_blocks(self) -> int:
         """At least one token is left to run."""
         return ceil_div(self.max_model_len - 1, self.block_size)
+
+
+def as_merged(bucket: Bucket) -> Bucket:
+    """vllm-gaudi rounds a merged pass's context up to a multiple of 32 blocks, in its warm-up too."""
+    return bucket[0], bucket[1], bucket[2] + -bucket[2] % 32
 
 
 def ceil_div(dividend: int, divisor: int) -> int:

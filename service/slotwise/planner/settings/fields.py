@@ -78,6 +78,7 @@ class Settings(Section):
     spec_method: Label = ""
     chunked_prefill: StrictBool = True
     sequence_parallel_size: CPSize = 1
+    capture_size_multiple: CPSize = 1
 
     order: Order = _by_profile("order")
     decode_threshold: Positive = Field(default_factory=lambda given: 1 + given["num_spec_tokens"])
@@ -96,7 +97,10 @@ class Settings(Section):
     merged_prefill: StrictBool = False
     contiguous_pa: StrictBool = False
     always_one_logit: StrictBool = False
-    graph_bypass: Literal["padded_tokens", "with_context"] = "padded_tokens"
+    graph_bypass: Literal["padded_tokens", "with_context"] = "with_context"
+    prompt_block_size: Positive | None = None
+    mamba_chunk_size: Positive | None = None
+    warms_every_bucket: StrictBool = False
     prefill_grouping: Literal["greedy", "cheapest"] = "greedy"
     launch_cost: Natural = 256
     attention_parity_tokens: Positive = 30_000
@@ -117,7 +121,10 @@ class Settings(Section):
 
     @property
     def capacity(self) -> Capacity:
-        return Capacity(self.kv_groups[0].block_size, *(getattr(self, name) for name in Capacity._fields[1:]))
+        group = self.kv_groups[0]
+        kernel_size = group.kernel_block_size or group.block_size
+        sizes = self.prompt_block_size or kernel_size, kernel_size
+        return Capacity(*sizes, *(getattr(self, name) for name in Capacity._fields[len(sizes) :]))
 
     @property
     def decode_query_len(self) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 from slotwise.planner.errors import VerificationError
@@ -23,7 +24,7 @@ def verify_shape(config: Config, rows: list[Row], batch: FlatBatch) -> None:
     padded_reqs = len(rows)
     if mode != "NONE":
         require(mode in config.graph_mode, f"graph_mode: {config.graph_mode} captures no {mode} graph")
-        rounded = decode_graph or (config.graph_rule == "v1" and "FULL" in config.graph_mode)
+        rounded = decode_graph or (config.graph_rule != "v2" and "FULL" in config.graph_mode)
         if config.has_two_graph_lists:
             is_captured = _is_listed(config, size, decode_graph)
         else:
@@ -58,12 +59,14 @@ def _is_listed(config: Config, size: int, decode_graph: bool) -> bool:
 
 
 def _is_captured(config: Config, size: int, multiple: int) -> bool:
-    if size % multiple or size > max(config.capture_sizes, default=0):
-        return False
+    sizes = config.capture_sizes
     if config.uses_acl:
-        return size in config.capture_sizes
-    if any(size - multiple < captured <= size for captured in config.capture_sizes):
+        parallel = config.sequence_parallel_size
+        sizes = tuple(each for each in sizes if each % parallel == 0 and each % config.capture_size_multiple == 0)
+        multiple = math.lcm(multiple, parallel)
+    if size % multiple or size > max(sizes, default=0):
+        return False
+    if any(size - multiple < captured <= size for captured in sizes):
         return True
     # When every size rounds up past the largest, vLLM's V1 runner captures a single decode.
-    usable = max(config.capture_sizes) // multiple * multiple
-    return config.graph_rule == "v1" and size == multiple and min(config.capture_sizes) > usable
+    return config.graph_rule != "v2" and size == multiple and min(sizes) > max(sizes) // multiple * multiple

@@ -6,7 +6,15 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from slotwise.planner.verifier.compare import equal, require
-from slotwise.planner.verifier.padded_arrays import context_blocks, verify_decode_arrays, verify_prefill_arrays
+from slotwise.planner.verifier.padded_arrays import (
+    blocks_holding,
+    context_block_size,
+    context_blocks,
+    decode_block_size,
+    verify_decode_arrays,
+    verify_prefill_arrays,
+)
+from slotwise.planner.verifier.padded_shape import verify_shape
 from slotwise.planner.verifier.requests import verify_requests, written_slots
 from slotwise.planner.verifier.row import PHASES, Row
 
@@ -37,7 +45,7 @@ def verify_padded(config: Config, rows: list[Row], batches: list[PaddedBatch], p
             need = _decode_need(config, group, batch)
         else:
             need = _prefill_need(config, group, batch)
-        _verify_shape(config, need, batch)
+        verify_shape(config, need, group, batch)
         _verify_graph(config, batch)
         _verify_memory(config, batch)
         (verify_decode_arrays if batch.phase == "decode" else verify_prefill_arrays)(config, group, batch)
@@ -57,7 +65,7 @@ def _verify_launch_order(config: Config, groups: list[list[Row]], batches: list[
     awaited = set()
     prefills = [(at, row) for at, group in enumerate(groups) if batches[at].phase == "prefill" for row in group]
     for launch, row in prefills:
-        for column, block in enumerate(context_blocks(config, row)):
+        for column, block in enumerate(blocks_holding(config, row, row.positions.start, size)):
             for first_offset, written_at, writer in writes.get(block, ()):
                 if writer is not row and column * size + first_offset < row.positions.start:
                     require(written_at < launch, f"request {row.id!r}: batches: reads block {block} before its write")
@@ -85,40 +93,20 @@ def _prefill_need(config: Config, group: list[Row], batch: PaddedBatch) -> tuple
 def _decode_need(config: Config, group: list[Row], batch: PaddedBatch) -> tuple[int, int, int]:
     for row in group:
         require(row.fits_decode_pass, f"request {row.id!r}: phase: may not run as a decode")
-    size, rows_per_request = config.kv_groups[0].block_size, max(row.scheduled for row in group)
+    size, rows_per_request = decode_block_size(config), max(row.scheduled for row in group)
     equal("contiguous", [batch.contiguous], [config.contiguous_pa and rows_per_request == 1])
     if batch.contiguous:
-        blocks = 1 + max(max(row.tables[0][: row.positions.start // size + 1]) for row in group)
+        blocks = 1 + max(max(blocks_holding(config, row, row.positions.stop, size)) for row in group)
     else:
         blocks = sum(position // size + 1 for row in group for position in row.positions)
     return len(group) * rows_per_request, 1, blocks
-
-
-def _verify_shape(config: Config, need: tuple[int, int, int], batch: PaddedBatch) -> None:
-    """The shape covers the need. It is the first warmed one that does, or says that there is none."""
-    rows, query, blocks = need
-    shape = tuple(batch.shape)
-    equal("need", list(batch.need), list(need))
-    require(shape[0] >= rows and shape[1] >= query and shape[2] >= blocks, f"shape: {shape} does not cover {need}")
-    is_merged = config.merged_prefill and batch.phase == "prefill"
-    require(shape[0] == 1 or not is_merged, "shape: a merged prefill has one row")
-    require(shape[1] == 1 or batch.phase == "prefill", "shape: a decode has one token a row")
-    most_blocks = config.num_blocks + 1 if batch.contiguous else shape[2]
-    require(shape[2] <= most_blocks, "shape: a contiguous list runs past the cache")
-    for bucket in config.decode_buckets if batch.phase == "decode" else config.prompt_buckets:
-        if bucket[0] >= rows and bucket[1] >= query and bucket[2] >= blocks and (bucket[0] == 1 or not is_merged):
-            first = (*bucket[:2], min(bucket[2], most_blocks) if batch.contiguous else bucket[2])
-            require(shape == first, f"shape: is {shape}, but the first bucket that fits is {first}")
-            require(batch.bucket_miss is None, "bucket_miss: is set for a warmed shape")
-            return
-    require(batch.bucket_miss is not None, f"bucket_miss: is not set, but no bucket covers {need}")
 
 
 def _verify_graph(config: Config, batch: PaddedBatch) -> None:
     rows, query, blocks = batch.shape
     limit = config.max_cudagraph_capture_size
     if config.graph_bypass == "with_context":
-        keys = query + blocks * config.kv_groups[0].block_size
+        keys = query + blocks * context_block_size(config)
         bypass = batch.phase == "prefill" and rows * keys > (limit or config.max_num_batched_tokens)
     else:
         bypass = limit is not None and rows * query > limit
@@ -129,7 +117,7 @@ def _verify_memory(config: Config, batch: PaddedBatch) -> None:
     rows, query, blocks = batch.shape
     expected = []
     if config.num_kv_heads and config.head_size and batch.phase == "prefill":
-        context = blocks * config.kv_groups[0].block_size
+        context = blocks * context_block_size(config)
         bias = rows * query * (context + query)
         kv_copies = [2 * rows * keys * config.num_kv_heads * config.head_size for keys in (context, context + query)]
         elements = [

@@ -14,12 +14,27 @@ if TYPE_CHECKING:
     from slotwise.planner.layouts.padded.batch import PaddedBatch
 
 
+def decode_block_size(config: Config) -> int:
+    return config.kv_groups[0].kernel_block_size or config.kv_groups[0].block_size
+
+
+def context_block_size(config: Config) -> int:
+    return config.prompt_block_size or decode_block_size(config)
+
+
+def blocks_holding(config: Config, row: Row, num_tokens: int, size: int) -> Sequence[int]:
+    """The blocks of `size` tokens, which may be parts of the cache's, that hold a request's first tokens."""
+    parts, count = config.kv_groups[0].block_size // size, -(-num_tokens // size)
+    whole = row.tables[0][: -(-count // parts)]
+    return whole if parts == 1 else [block * parts + part for block in whole for part in range(parts)][:count]
+
+
 def context_blocks(config: Config, row: Row) -> Sequence[int]:
-    return row.tables[0][: -(-row.positions.start // config.kv_groups[0].block_size)]
+    return blocks_holding(config, row, row.positions.start, context_block_size(config))
 
 
 def verify_prefill_arrays(config: Config, group: list[Row], batch: PaddedBatch) -> None:
-    size, (num_rows, width, blocks_per_row) = config.kv_groups[0].block_size, batch.shape
+    size, (num_rows, width, blocks_per_row) = context_block_size(config), batch.shape
     tokens = _TokenGrid(config, batch, position=-1)
     lists = _BlockLists(num_rows * blocks_per_row, block=-1, usage=0)
     logits: list[int] = []
@@ -47,9 +62,10 @@ def verify_prefill_arrays(config: Config, group: list[Row], batch: PaddedBatch) 
 
 
 def verify_decode_arrays(config: Config, group: list[Row], batch: PaddedBatch) -> None:
-    size, (num_rows, _, num_entries) = config.kv_groups[0].block_size, batch.shape
+    size, (num_rows, _, num_entries) = decode_block_size(config), batch.shape
+    scratch_block = config.num_blocks * config.kv_groups[0].block_size // size
     tokens = _TokenGrid(config, batch, position=0)
-    lists = _BlockLists(num_entries, block=config.num_blocks, usage=1)
+    lists = _BlockLists(num_entries, block=scratch_block, usage=1)
     rows_per_request = max(row.scheduled for row in group)
     target: list[int] = []
     bonus: list[int] = []
@@ -60,7 +76,7 @@ def verify_decode_arrays(config: Config, group: list[Row], batch: PaddedBatch) -
         target += range(first, first + row.drafts)
         bonus.append(first + row.drafts)
         for reader, position in enumerate(row.positions, first):
-            blocks = row.tables[0][: position // size + 1]
+            blocks = blocks_holding(config, row, position + 1, size)
             if not batch.contiguous:
                 lists.place(entry, blocks, reader, position + 1, size)
                 entry += len(blocks)
@@ -73,7 +89,7 @@ def verify_decode_arrays(config: Config, group: list[Row], batch: PaddedBatch) -
 
     pad_rows = [row for row in range(num_rows) if tokens.groups[row] == -1]
     for count, pad_row in enumerate(pad_rows):
-        tokens.slots[pad_row] = config.num_blocks * size + count % size
+        tokens.slots[pad_row] = scratch_block * size + count % size
     is_real = [int(request != -1) for request in tokens.groups]
     logits = [index * real for index, real in enumerate(is_real)]
     _compare(config, group, batch, tokens, lists, (is_real, tokens.positions), (logits, target, bonus))

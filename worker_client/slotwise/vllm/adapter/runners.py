@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
+from slotwise.client.gaudi_env import NEVER_BYPASSED, is_lazy
 from slotwise.vllm.adapter.arrays import GaudiArrays, V1Arrays, V2Arrays
 from slotwise.vllm.adapter.config import Settings, cache_settings, graph_settings, kv_groups
 from slotwise.vllm.adapter.gaudi_seam import is_gaudi
@@ -59,6 +60,8 @@ def read_runner(worker: Any) -> Runner:
     # Not data_parallel_rank, which is 0 in every rank of a dense model.
     settings["engine_id"] = f"{vllm_config.instance_id}-{parallel.data_parallel_index}"
     groups = kv_groups(runner.kv_cache_config)
+    if is_gaudi(runner):
+        groups = [group and _with_kernel_blocks(group, runner) for group in groups]
     if parallel.prefill_context_parallel_size > 1 and settings["profile"] != "gaudi":
         groups, shapes, arrays = [None] * len(groups), None, None  # This rank runs only a part of each step.
     return Runner(name, settings, groups, shapes, arrays, gaps)
@@ -88,7 +91,20 @@ def _flat_settings(runner: Any, vllm_config: Any, is_v2: bool) -> Settings:
         }
         if hasattr(runner, "_pad_for_sequence_parallelism"):  # From 0.32 vLLM's runner does not pad for this.
             settings["sequence_parallel_size"] = runner._pad_for_sequence_parallelism(1)
+        if (vllm_config.additional_config or {}).get("enable_shared_expert_dp"):
+            multiple, sizes = parallel.tensor_parallel_size, graph_settings(vllm_config).get("capture_sizes", [])
+            query_len = 1 + speculation.num_speculative_tokens if speculation else 1
+            settings |= {"capture_size_multiple": multiple, "capture_sizes": _as_given(sizes, multiple, query_len)}
     return settings
+
+
+def _as_given(sizes: list[int], multiple: int, query_len: int) -> list[int]:
+    """vllm-ascend kept only multiples, and has since rounded them up to whole decodes. These round to the same."""
+    given = {size - size % multiple for size in sizes}
+    if (top := max(sizes, default=0)) % multiple:  # A larger size stood above it, and was rounded out of the list.
+        above = top + -top % multiple
+        given.add(above if above % query_len else above + multiple)
+    return sorted(given - {0})
 
 
 def _gaudi_settings(hpu_runner: Any) -> Settings:
@@ -101,11 +117,14 @@ def _gaudi_settings(hpu_runner: Any) -> Settings:
         "max_prefill_batch_size": hpu_runner.max_prefill_batch_size,
         "merged_prefill": bool(hpu_runner.use_merged_prefill),
         "contiguous_pa": bool(hpu_runner.use_contiguous_pa),
+        "mamba_chunk_size": hpu_runner.mamba_chunk_size or None,
+        # In some hybrid models, prompt buckets count other blocks than decode buckets do.
+        "prompt_block_size": hpu_runner.block_size if hpu_runner.block_size != hpu_runner.attn_block_size else None,
     }
-    # Only lazy mode has graphs to bypass. Otherwise each shape is compiled.
-    if os.environ.get("PT_HPU_LAZY_MODE", "0") != "0":
-        limit = max(hpu_runner.max_cudagraph_capture_size, 1)  # It is 0 under enforce_eager.
-        settings |= {"graph_bypass": "with_context", "max_cudagraph_capture_size": limit}
+    if is_lazy(os.environ):
+        settings["max_cudagraph_capture_size"] = max(hpu_runner.max_cudagraph_capture_size, 1)  # 0 if it is eager.
+    else:
+        settings |= NEVER_BYPASSED
     if not buckets.initialized:
         return settings | {"bucketing": {"strategy": "none"}}
     settings["prompt_buckets"] = [[*map(int, bucket)] for bucket in buckets.prompt_buckets]
@@ -113,6 +132,11 @@ def _gaudi_settings(hpu_runner: Any) -> Settings:
     if buckets.use_sliding_window:
         settings["bucketing"] = {"slice_size": buckets.slice_size, "slice_threshold": buckets.slice_thld}
     return settings
+
+
+def _with_kernel_blocks(group: Settings, hpu_runner: Any) -> Settings:
+    size = hpu_runner.attn_block_size
+    return group if group["block_size"] == size else group | {"kernel_block_size": size}
 
 
 def _gaudi_gaps(hpu_runner: Any) -> Iterator[str]:

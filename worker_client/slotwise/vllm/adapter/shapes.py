@@ -60,6 +60,7 @@ class GaudiShapes(Shapes):
         # They differ in some hybrid models. Prompt buckets then count the cache's blocks, and lists the kernel's.
         self._block_size, self._kernel_block_size = hpu_runner.block_size, hpu_runner.attn_block_size
         self._is_contiguous = hpu_runner.use_contiguous_pa
+        self._warmed = frozenset(hpu_runner.seen_configs)  # No request has run yet.
         self._prompt_need = 0, 0, 0  # The last lookup's. Most only probe whether two prompts may merge.
         self._decode_needs: list[int] = []
         self._prefills: list[list[Any]] = []
@@ -112,7 +113,8 @@ class GaudiShapes(Shapes):
 
     def _read_shape(self, _: Any, batch_size: int, seq_len: int, num_blocks: int, metadata: Any, *__: Any) -> None:
         rows, query, entries = int(batch_size), int(seq_len), int(num_blocks)
+        is_warmed = ("prompt" if metadata.is_prompt else "decode", rows, query, entries) in self._warmed
         if metadata.is_prompt:
             entries = entries // rows * self._kernel_block_size // self._block_size
         if loads := self._prefills if metadata.is_prompt else self._decodes:
-            self.executed.append([*loads.pop(0), (rows, query, entries)])
+            self.executed.append([*loads.pop(0), (rows, query, entries), is_warmed])

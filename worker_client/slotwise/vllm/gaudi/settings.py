@@ -9,6 +9,7 @@ from pydantic import ByteSize, TypeAdapter
 from slotwise.planner.config import Config
 from slotwise.planner.layouts.padded.cut.costs import is_over_budget
 from slotwise.planner.layouts.padded.settings import PaddedSettings, padded_settings_of
+from slotwise.planner.settings.bucketing import as_merged
 from slotwise.vllm.adapter.config import Settings
 from slotwise.vllm.adapter.gaudi_inputs import read_windows
 from slotwise.vllm.adapter.gaudi_seam import (
@@ -23,7 +24,6 @@ from slotwise.vllm.observe.engines import recognise
 from slotwise.vllm.observe.log import logger
 
 BUDGET_VARIABLE = "SLOTWISE_PREFILL_MEMORY_BUDGET"
-_MERGED_CONTEXT_STEP = 32  # The runner rounds a merged pass's context up to this many blocks, in warm-up too.
 _ALONE = "Slotwise runs each prefill with context alone, since %s"
 
 
@@ -33,7 +33,7 @@ def driving_config(worker: Any) -> Config:
     settings = config.to_dict() | {"always_one_logit": True, "rank": rank_and_model(worker)[0]}
     buckets, sharing = config.prompt_buckets, _sharing(runner)
     if config.merged_prefill and buckets:
-        settings["prompt_buckets"] = [(*size, blocks + -blocks % _MERGED_CONTEXT_STEP) for *size, blocks in buckets]
+        settings["prompt_buckets"] = [*map(as_merged, buckets)]
     elif sharing:
         cold = {bucket for bucket in buckets if bucket[0] > 1 and bucket[2]} - warmed_prompts(runner)
         if any(rows > 1 and blocks for rows, _, blocks in {*buckets} - cold):

@@ -34,10 +34,7 @@ def recognise(worker: Any) -> Engine:
     is_gaudi = settings["profile"] == "gaudi"
     if is_gaudi:
         full = (index for index, group in groups.items() if not group.keys() & _NOT_FULL_ATTENTION)
-        groups = {
-            index: {"block_size": groups[index]["block_size"], "guarded": groups[index].get("guarded", True)}
-            for index in [*full][:1]
-        }
+        groups = {index: groups[index] | {"sharded": True} for index in [*full][:1]}
         if not groups:
             raise UnknownEngineError("on Gaudi it needs a KV group of full attention")
     try:

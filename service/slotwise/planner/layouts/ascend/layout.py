@@ -91,7 +91,8 @@ def _fill(step: Delta, work: Workspace, rules: _Rules, out: AscendBatch) -> None
 
 
 class AscendLayout(FlatLayout):
-    causes = *FlatLayout.causes, "prefill_alignment", "decode_duplication"
+    fixed_causes = "prefill_alignment", "decode_duplication"
+    causes = *FlatLayout.causes, *fixed_causes
     entry = plan_ascend
 
     @classmethod

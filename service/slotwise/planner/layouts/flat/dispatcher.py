@@ -1,5 +1,6 @@
 """A flat config's graphs, for Python: the shape that any load would take, and the one on which ranks agree."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,9 +33,12 @@ class Dispatcher:
             rounded = decode_graph_token_sizes(config)
         elif config.graph_rule == "v1" and "FULL" in config.graph_mode:
             sizes = rounded = rounded or at_most([query_len], max(sizes, default=0))
-        elif config.uses_acl:  # A size that the worker did not name has no graph.
-            sizes = tuple(size for size in sizes if size % config.sequence_parallel_size == 0)
-            rounded = tuple(size for size in sizes if size % query_len == 0)
+        elif config.uses_acl:
+            kept = math.lcm(config.sequence_parallel_size, config.capture_size_multiple)
+            sizes = rounded = tuple(size for size in sizes if size % kept == 0)
+            if "FULL" in config.graph_mode and query_len > 1:
+                unit = math.lcm(query_len, config.sequence_parallel_size)
+                sizes = rounded = whole_decodes(sizes, unit) or at_most([unit], max(sizes, default=0))
         self._has_decode_graphs = config.graph_mode in ("FULL_AND_PIECEWISE", "FULL_DECODE_ONLY")
         self.decode_sizes = at_most(rounded, config.max_num_seqs * query_len) if self._has_decode_graphs else ()
         self.general_sizes = () if config.graph_mode == "FULL_DECODE_ONLY" else sizes

@@ -39,9 +39,7 @@ def listing_of(config: Settings, lists: dict[str, Sequence[Dimensions]], each: P
 
 def rounds_to_decodes(config: Settings) -> bool:
     """Whether a size of a single list is only of use as it stands if it holds a whole number of decodes."""
-    if config.graph_rule == "v1":
-        return "FULL" in config.graph_mode
-    return config.uses_acl and config.graph_mode in ("FULL_AND_PIECEWISE", "FULL_DECODE_ONLY")
+    return config.graph_rule != "v2" and "FULL" in config.graph_mode
 
 
 def _captured(dispatcher: Dispatcher) -> list[Dimensions]:

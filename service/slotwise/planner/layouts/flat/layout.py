@@ -61,7 +61,7 @@ class FlatLayout(Layout):
     settings = (
         *("graph_rule", "performance_mode", "capture_sizes", *TWO_LIST_SETTINGS),
         *("pcp_size", "pcp_rank", "pcp_split", "dcp_size", "dcp_rank", "cp_interleave"),
-        *("mla", "spec_method", "chunked_prefill", "sequence_parallel_size"),
+        *("mla", "spec_method", "chunked_prefill", "sequence_parallel_size", "capture_size_multiple"),
     )
     causes: ClassVar[tuple[str, ...]] = "graph", "data_parallel"
     pass_kinds = "uniform", "general", "graphless"  # No size would give a graphless pass a graph.
@@ -75,8 +75,9 @@ class FlatLayout(Layout):
                 "vLLM's own PCP split is not supported; head_tail, the one of the ascend profiles, gives other arrays"
             )
             raise ConfigError(problem, "pcp_size")
-        if self.config.sequence_parallel_size > 1:
-            raise ConfigError("is supported only under the ascend profiles", "sequence_parallel_size")
+        for name in ("sequence_parallel_size", "capture_size_multiple"):
+            if getattr(self.config, name) > 1:
+                raise ConfigError("is supported only under the ascend profiles", name)
         complete_capture_sizes(self.config)
 
     @cached_property

@@ -12,7 +12,9 @@ from slotwise.planner.settings.bucketing import Bucket
 from slotwise.planner.shape import BATCH_PHASES, GRAPH_MODES, REASON_CODES
 
 # Why a padded batch's shape is not a warmed one.
-BucketMiss = Literal["bucketing_disabled", "too_many_rows", "query_too_long", "too_many_blocks", "no_such_combination"]
+BucketMiss = Literal[
+    "bucketing_disabled", "too_many_rows", "query_too_long", "too_many_blocks", "no_such_combination", "never_warmed"
+]
 BUCKET_MISSES: tuple[BucketMiss | None, ...] = None, *get_args(BucketMiss)
 
 _LENS = "max(rows, num_reqs)"  # A merged prefill has one row for all its requests.

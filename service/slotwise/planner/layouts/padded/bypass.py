@@ -7,7 +7,9 @@ from slotwise.planner.layouts.padded.settings import PaddedSettings
 from slotwise.planner.settings.bucketing import Bucket
 from slotwise.planner.shape import ABOVE_MAX_SIZE, CONTEXT_ABOVE_MAX_SIZE, GRAPHS_DISABLED, HAS_GRAPH
 
-WARMED, _BUCKETING_DISABLED, _TOO_MANY_ROWS, _QUERY_TOO_LONG, _TOO_MANY_BLOCKS, _NO_SUCH = range(len(BUCKET_MISSES))
+WARMED, _BUCKETING_DISABLED, _TOO_MANY_ROWS, _QUERY_TOO_LONG, _TOO_MANY_BLOCKS, _NO_SUCH, _NEVER_WARMED = range(
+    len(BUCKET_MISSES)
+)
 
 
 @kernel
@@ -20,13 +22,15 @@ def why_bypass(settings: PaddedSettings, shape: Bucket, is_decode: bool) -> int:
         return HAS_GRAPH
     if rows * query > limit:
         return ABOVE_MAX_SIZE
-    is_above = settings.graph_counts_context and rows * (query + blocks * settings.block_size) > limit
+    is_above = settings.graph_counts_context and rows * (query + blocks * settings.context_block_size) > limit
     return CONTEXT_ABOVE_MAX_SIZE if is_above else HAS_GRAPH
 
 
 @kernel
-def why_missed(largest: Int64s, need: Bucket) -> int:
+def why_missed(largest: Int64s, need: Bucket, is_covered: bool) -> int:
     """An index into BUCKET_MISSES. `largest` is the most that any warmed bucket has on each axis, or empty."""
+    if is_covered:
+        return _NEVER_WARMED
     if not len(largest):
         return _BUCKETING_DISABLED
     if need[0] > largest[0]:

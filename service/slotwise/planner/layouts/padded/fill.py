@@ -61,13 +61,14 @@ def _fill_context_blocks(
     step: Delta, settings: PaddedSettings, block_ids: Int32Grid, blocks_per_row: int, out: PaddedBatch
 ) -> None:
     _pad_blocks(0, -1, 0, out)
-    entry = 0
+    size, entry = settings.context_block_size, 0
+    parts = settings.block_size // size
     for request, index in enumerate(out.step_indices):
         if not settings.merged_prefill:
             entry = request * blocks_per_row
-        for column in range(context_blocks(step, settings, index)):
-            out.block_list[entry], out.block_groups[entry] = block_ids[step.rows[index], column], request
-            out.block_usage[entry] = min(out.context_lens[request] - column * settings.block_size, settings.block_size)
+        for at in range(context_blocks(step, settings, index)):
+            out.block_list[entry] = _kernel_block(block_ids, step.rows[index], at, parts)
+            out.block_groups[entry], out.block_usage[entry] = request, min(out.context_lens[request] - at * size, size)
             entry += 1
 
 
@@ -97,14 +98,16 @@ def _fill_decode_rows(
         if not is_real:
             out.positions[row, 0] = out.token_indices[row, 0] = out.context_lens[row] = out.logits_indices[row] = 0
             out.token_groups[row, 0] = -1
-            out.slot_mapping[0, row, 0], num_pads = settings.num_blocks * size + num_pads % size, num_pads + 1
+            first_slot = settings.scratch_block * settings.decode_block_size
+            out.slot_mapping[0, row, 0], num_pads = first_slot + num_pads % settings.decode_block_size, num_pads + 1
 
 
 @kernel
 def _fill_decode_blocks(settings: PaddedSettings, block_ids: Int32Grid, contiguous: int, out: PaddedBatch) -> None:
-    size, entry = settings.block_size, 0
+    size, entry = settings.decode_block_size, 0
+    parts = settings.block_size // size
     if contiguous:
-        _pad_blocks(0, settings.num_blocks, 1, out)
+        _pad_blocks(0, settings.scratch_block, 1, out)
     for row, is_real in enumerate(out.query_lens):
         if not is_real:
             continue
@@ -112,12 +115,20 @@ def _fill_decode_blocks(settings: PaddedSettings, block_ids: Int32Grid, contiguo
         last_column, offset = divmod(out.context_lens[row], size)
         at = np.uint32(0)  # Unsigned indices save a test for negative ones.
         for column in range(np.uint32(last_column + 1)):
-            block = block_ids[np.uint32(fixed_row), column]
+            block = _kernel_block(block_ids, fixed_row, column, parts)
             at = np.uint32(block if contiguous else entry + column)
             out.block_list[at], out.block_groups[at], out.block_usage[at] = block, row, size
         out.block_usage[at], entry = offset + 1, entry + last_column + 1
     if not contiguous:
-        _pad_blocks(entry, settings.num_blocks, 1, out)
+        _pad_blocks(entry, settings.scratch_block, 1, out)
+
+
+@kernel
+def _kernel_block(block_ids: Int32Grid, fixed_row: int, column: int, parts: int) -> int:
+    """The id of a request's block, where each block of the cache counts as `parts` of them."""
+    table = block_ids[np.uint32(fixed_row)]
+    block: int = table[np.uint32(column)] if parts == 1 else table[column // parts] * parts + column % parts
+    return block
 
 
 @kernel

@@ -1,6 +1,6 @@
 """The padded layout, and its compiled entry point."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Annotated, Any
 
@@ -11,11 +11,12 @@ from slotwise.planner.counts import DECODE, EXTEND, PREFILL, Counts, Dimensions,
 from slotwise.planner.errors import ConfigError, StepError
 from slotwise.planner.format import kernel_view
 from slotwise.planner.kernel import view
-from slotwise.planner.layouts.interface import Layout
+from slotwise.planner.layouts.interface import Follower, Layout
 from slotwise.planner.layouts.padded.batch import PaddedBatch
 from slotwise.planner.layouts.padded.buckets.coverage import bucket_warnings
 from slotwise.planner.layouts.padded.buckets.warmed import generate_decode_buckets, generate_prompt_buckets
 from slotwise.planner.layouts.padded.cut.passes import cut_passes
+from slotwise.planner.layouts.padded.defragmenter import Defragmenter
 from slotwise.planner.layouts.padded.executed import ExecutedPass, as_executed
 from slotwise.planner.layouts.padded.fill import fill_padded
 from slotwise.planner.layouts.padded.settings import PaddedRules, PaddedSettings, cut_scratch_for, padded_settings_of
@@ -40,6 +41,7 @@ class PaddedLayout(Layout):
     name = "padded"
     settings = (
         *("max_prefill_batch_size", "merged_prefill", "contiguous_pa", "always_one_logit", "graph_bypass"),
+        *("prompt_block_size", "mamba_chunk_size", "warms_every_bucket"),
         *("prefill_grouping", "launch_cost", "attention_parity_tokens"),
         *("prefill_memory_budget", "num_kv_heads", "num_heads", "dtype_bytes", "fused_attention"),
         *("bucketing", "bucket_file", "prompt_buckets", "decode_buckets"),
@@ -54,16 +56,19 @@ class PaddedLayout(Layout):
 
     def complete_config(self) -> None:
         config, (group, *others) = self.config, self.config.kv_groups
+        if group.block_size % config.capacity.block_size:
+            raise ConfigError(f"does not divide block_size {group.block_size}", "prompt_block_size")
+        if config.max_num_batched_tokens % (chunk := config.mamba_chunk_size or 1):
+            raise ConfigError("does not divide max_num_batched_tokens, as vllm-gaudi needs", "mamba_chunk_size")
         for name, generate in (
             ("prompt_buckets", generate_prompt_buckets),
             ("decode_buckets", generate_decode_buckets),
         ):
             if name not in config.model_fields_set and config.bucketing.strategy != "none":
                 config._settle(**{name: generate(config.capacity, config.bucketing)})
-        if others or not group.is_full_attention or group.kernel_blocks_per_block > 1:
-            problem = "the padded layout takes one group of full attention, with no kernel block size of its own"
-            raise ConfigError(problem, "kv_groups")
-        if config.contiguous_pa and config.num_blocks >= limits.MAX_BLOCK_LIST_ENTRIES:
+        if others or not group.is_full_attention:
+            raise ConfigError("the padded layout takes one group of full attention", "kv_groups")
+        if config.contiguous_pa and config.num_blocks * group.kernel_blocks_per_block >= limits.MAX_BLOCK_LIST_ENTRIES:
             raise ConfigError(f"must be below {limits.MAX_BLOCK_LIST_ENTRIES} under contiguous_pa", "num_blocks")
         if config.prefill_memory_budget or config.num_kv_heads:
             for name in ("num_kv_heads", "head_size", *([] if config.fused_attention else ["num_heads"])):
@@ -78,6 +83,9 @@ class PaddedLayout(Layout):
                 raise ConfigError(f"would have over {limits.MAX_BUCKETS} buckets, or one that overflows int32", name)
         if config.merged_prefill and config.prompt_buckets and config.prompt_buckets[0][0] != 1:
             raise ConfigError("needs a bucket of one row under merged_prefill", "prompt_buckets")
+        for bucket in config.prompt_buckets if chunk > 1 else ():
+            if bucket[1] % chunk:
+                raise ConfigError(f"{list(bucket)} has a query that is not whole chunks of {chunk}", "prompt_buckets")
         for bucket in config.decode_buckets:
             if bucket[1] != 1:
                 raise ConfigError(f"{list(bucket)} has a query other than 1; each draft takes a row", "decode_buckets")
@@ -98,7 +106,8 @@ class PaddedLayout(Layout):
         decode_rows = config.max_num_seqs * config.decode_query_len
         missed_tokens = max(config.max_num_batched_tokens + (config.bucketing.slice_size or 0), decode_rows)
         tokens = [missed_tokens, *(rows * query for rows, query, _ in prompts + decodes)]
-        needed = max(decode_rows * config.capacity.max_blocks_per_seq, config.num_blocks * config.contiguous_pa)
+        per_row = max(config.capacity.max_blocks_per_seq, config.capacity.max_context_blocks)
+        needed = max(decode_rows * per_row, self._kernel_settings.scratch_block * config.contiguous_pa)
         blocks = [2 * needed + _ROUNDING, *(count for _, _, count in decodes)]
         return self._decode_of(max(tokens), max(blocks + [rows * count for rows, _, count in prompts]))
 
@@ -117,7 +126,12 @@ class PaddedLayout(Layout):
     def as_executed(self, expected: StepStats, passes: list[Any]) -> tuple[StepStats, bool]:
         if not passes or not expected.passes:
             return expected, True
-        return as_executed(expected, passes, self._kernel_settings, self._warmed)
+        return as_executed(expected, passes, self._kernel_settings)
+
+    def stock_runner(self, requests: Iterable[Mapping[str, Any]]) -> Follower:
+        if self.config.contiguous_pa:
+            return Defragmenter(self._kernel_settings, requests).stats_of
+        return super().stock_runner(requests)
 
     @property
     def warmed_shapes(self) -> dict[str, Sequence[Dimensions]]:
@@ -148,10 +162,6 @@ class PaddedLayout(Layout):
     @cached_property
     def _kernel_settings(self) -> PaddedSettings:
         return padded_settings_of(self.config)
-
-    @cached_property
-    def _warmed(self) -> dict[str, frozenset[Bucket]]:
-        return {"prefill": frozenset(self.config.prompt_buckets), "decode": frozenset(self.config.decode_buckets)}
 
     def _decode_of(self, rows: int, blocks: int) -> dict[str, int]:
         """Its header, within the limits on a step."""

@@ -7,10 +7,16 @@ import numpy as np
 from slotwise.planner.arrays import Float64s, Int32s, Int64Grid, Int64s
 from slotwise.planner.settings.fields import Settings
 
+_QUERY_STEP = 32
+
 
 class PaddedSettings(NamedTuple):
-    block_size: int
-    num_blocks: int
+    block_size: int  # The cache's. The lists of a prefill and of a decode may each name parts of its blocks.
+    context_block_size: int
+    decode_block_size: int
+    scratch_block: int  # In a decode's list. It follows the cache's last block.
+    query_step: int  # Of a missed shape.
+    warms_every_bucket: bool
     max_num_seqs: int
     max_num_batched_tokens: int
     max_model_len: int
@@ -64,14 +70,18 @@ def padded_settings_of(config: Settings) -> PaddedSettings:
         np.array(each, np.int64).reshape(-1, 3) for each in (config.prompt_buckets, config.decode_buckets)
     )
     return PaddedSettings(
-        block_size=capacity.block_size,
-        num_blocks=config.num_blocks,
+        block_size=config.kv_groups[0].block_size,
+        context_block_size=capacity.block_size,
+        decode_block_size=capacity.decode_block_size,
+        scratch_block=config.num_blocks * config.kv_groups[0].kernel_blocks_per_block,
+        query_step=max(_QUERY_STEP, config.mamba_chunk_size or 0),
+        warms_every_bucket=config.warms_every_bucket,
         max_num_seqs=config.max_num_seqs,
         max_num_batched_tokens=config.max_num_batched_tokens,
         max_model_len=config.max_model_len,
         max_context_blocks=capacity.max_context_blocks,
         max_decode_blocks=max((blocks for _, _, blocks in config.decode_buckets), default=0),
-        max_prefill_batch_size=config.max_prefill_batch_size,
+        max_prefill_batch_size=1 if config.mamba_chunk_size else config.max_prefill_batch_size,  # As its kernels need.
         merged_prefill=config.merged_prefill,
         contiguous_pa=config.contiguous_pa,
         always_one_logit=config.always_one_logit,

@@ -72,14 +72,14 @@ def _exponential_decode_axes(capacity: Capacity, bucketing: Bucketing) -> tuple[
     seqs, exact_top = capacity.max_num_seqs, capacity.contiguous_pa
     clamp = capacity.num_blocks * (1 if capacity.contiguous_pa else _MAX_READERS_PER_BLOCK)
     most = seqs * capacity.max_blocks_per_seq
-    if capacity.contiguous_pa or not bucketing.skip_decode_block_clamp:
+    if capacity.contiguous_pa or not (bucketing.skip_decode_block_clamp or capacity.mamba_chunk_size):
         most = min(most, clamp)
     count = _log2(most) + 1 + (_log2(ceil_div(most, clamp)) + 1 if most > clamp else 0)
     return exponential(1, 2, seqs, _log2(seqs) + 1, exact_top), exponential(1, seqs, most, count, exact_top)
 
 
 def _stepped_decode_axes(capacity: Capacity, bucketing: Bucketing) -> tuple[list[int], list[int]]:
-    size, seqs, cache = capacity.block_size, capacity.max_num_seqs, capacity.num_blocks
+    size, seqs, cache = capacity.decode_block_size, capacity.max_num_seqs, capacity.num_blocks
     is_linear, tokens = bucketing.strategy == "lin", seqs * capacity.max_model_len
     rows = _Bounds(1, 32 if is_linear else 2, seqs, ceil_div(seqs, 4)).under(bucketing.decode_bs)
     most = cache if capacity.contiguous_pa else max(tokens // size if is_linear else ceil_div(tokens, size), size)

@@ -1,4 +1,4 @@
-"""The shape in which a need runs: the first warmed bucket that covers it, or else a rounded one."""
+"""The shape in which a need runs: the first bucket that covers it, or else a rounded one."""
 
 import math
 
@@ -6,16 +6,16 @@ from slotwise.planner.arrays import Int64Grid
 from slotwise.planner.kernel import kernel
 from slotwise.planner.layouts.padded.settings import PaddedSettings
 
-# Rows, query tokens, blocks, and whether the shape is warmed.
+# Rows, query tokens, blocks, and whether a bucket covers the need.
 Found = tuple[int, int, int, bool]
 
-_ROW_STEP, _QUERY_STEP, _BLOCK_STEP = 2, 32, 32
+_ROW_STEP, _BLOCK_STEP = 2, 32
 
 
 @kernel
 def prompt_shape(settings: PaddedSettings, rows: int, query: int, blocks: int) -> Found:
     buckets = settings.prompt_buckets
-    at = _first_fit(buckets, rows, query, blocks)
+    at = first_fit(buckets, rows, query, blocks)
     if at < len(buckets) and not (settings.merged_prefill and buckets[at, 0] > 1):
         return buckets[at, 0], buckets[at, 1], buckets[at, 2], True
     if not len(buckets):
@@ -33,19 +33,27 @@ def missed_rows(settings: PaddedSettings, rows: int) -> int:
 def missed_query(settings: PaddedSettings, query: int) -> int:
     if settings.slice_size and query >= settings.slice_threshold:
         return query + -query % settings.slice_size
-    return _rounded(query, _QUERY_STEP, settings.max_num_batched_tokens)
+    return _rounded(query, settings.query_step, settings.max_num_batched_tokens)
 
 
 @kernel
 def decode_shape(settings: PaddedSettings, rows: int, blocks: int, rows_per_request: int) -> Found:
     buckets = settings.decode_buckets
-    at = _first_fit(buckets, rows, 1, blocks)
+    at = first_fit(buckets, rows, 1, blocks)
     if at < len(buckets):
         return buckets[at, 0], 1, buckets[at, 2], True
     if not len(buckets):
         return rows, 1, blocks, False
     rows = _rounded(rows, _ROW_STEP, settings.max_num_seqs * rows_per_request)
     return rows, 1, _rounded(blocks, _BLOCK_STEP, settings.max_decode_blocks), False
+
+
+@kernel
+def contiguous_shape(settings: PaddedSettings, rows: int, num_blocks: int, list_len: int) -> Found:
+    """The rows come from one lookup and the list's length from another, so together they may be in no bucket."""
+    padded_rows, _, _, has_rows = decode_shape(settings, rows, min(num_blocks, settings.max_decode_blocks), 1)
+    _, _, blocks, has_blocks = decode_shape(settings, padded_rows, list_len, 1)
+    return padded_rows, 1, min(blocks, settings.scratch_block + 1), has_rows and has_blocks
 
 
 @kernel
@@ -61,7 +69,7 @@ def _rounded(need: int, step: int, cap: int) -> int:
 
 
 @kernel
-def _first_fit(buckets: Int64Grid, rows: int, query: int, blocks: int) -> int:
+def first_fit(buckets: Int64Grid, rows: int, query: int, blocks: int) -> int:
     """The lexicographically first, which is not always the tightest. Each search skips a run that is too small."""
     at, from_rows, from_query = 0, rows, query
     while True:

@@ -14,6 +14,7 @@ from slotwise.planner.settings.bucketing import Bucket, Bucketing, Capacity
 def generate_prompt_buckets(capacity: Capacity, bucketing: Bucketing) -> tuple[Bucket, ...]:
     rows, queries, contexts = prompt_axes(capacity, bucketing)
     budget = capacity.max_num_batched_tokens
+    queries = sorted({query + -query % (capacity.mamba_chunk_size or 1) for query in queries})
     # For each query, the row counts that the token budget allows.
     fitting = [bisect_right(rows, 1 if capacity.merged_prefill else budget // max(query, 1)) for query in queries]
     _require_few("prompt", sum(fitting) * len(contexts))

@@ -11,7 +11,7 @@ _MOST_BYTES = 2**63 - 1
 @kernel
 def attention_bytes(settings: PaddedSettings, rows: Any, query: Any, blocks: Any) -> tuple[Any, Any, Any, Any]:
     """The fields of AttentionBytes. Pass floats where integers could overflow."""
-    context = blocks * settings.block_size
+    context = blocks * settings.context_block_size
     pairs = rows * query * (context + query) * settings.dtype_bytes
     per_token = 2 * rows * settings.kv_width * settings.dtype_bytes
     # A fused kernel masks a plain causal pass by itself.
@@ -43,5 +43,5 @@ def is_over_budget(settings: PaddedSettings, rows: int, query: int, blocks: int)
 @kernel
 def pass_cost(settings: PaddedSettings, rows: int, query: int, blocks: int) -> float:
     """In tokens: each padded one, its attention over the keys, and the launch."""
-    keys = float(blocks) * settings.block_size + query
+    keys = float(blocks) * settings.context_block_size + query
     return float(rows) * query * (1 + keys / settings.attention_parity_tokens) + settings.launch_cost

@@ -5,6 +5,7 @@ import math
 from slotwise.planner.arrays import Int32s
 from slotwise.planner.kernel import kernel
 from slotwise.planner.layouts.padded.buckets.lookup import prompt_shape
+from slotwise.planner.layouts.padded.buckets.warm_up import is_prompt_warmed
 from slotwise.planner.layouts.padded.cut.costs import is_over_budget, pass_cost
 from slotwise.planner.layouts.padded.settings import CutScratch, PaddedSettings
 from slotwise.planner.requests.delta import Delta
@@ -18,7 +19,7 @@ _ROW_ORDER, _BY_CONTEXT, _BY_QUERY = range(3)
 
 @kernel
 def context_blocks(step: Delta, settings: PaddedSettings, index: int) -> int:
-    return (context_len(step, index) + settings.block_size - 1) // settings.block_size
+    return (context_len(step, index) + settings.context_block_size - 1) // settings.context_block_size
 
 
 @kernel
@@ -87,14 +88,15 @@ def _best_cuts(step: Delta, settings: PaddedSettings, prefills: Int32s, cut: Cut
         costs[end] = math.inf
         for start in range(end - 1, -1, -1):
             need = with_request(need, step, settings, prefills[start])
-            rows, query, blocks, is_warmed = prompt_shape(settings, need[0], need[1], need[2])
+            rows, query, blocks, is_covered = prompt_shape(settings, need[0], need[1], need[2])
             if start < end - 1:
                 # No longer group can mend any of these.
-                if (len(settings.prompt_buckets) and not is_warmed) or need[0] > settings.max_prefill_batch_size:
+                if (len(settings.prompt_buckets) and not is_covered) or need[0] > settings.max_prefill_batch_size:
                     break
                 if (need[2] and not settings.memory_budget) or waves[prefills[start]] != waves[prefills[end - 1]]:
                     break
-                if not _may_share(settings, rows, query, blocks):
+                is_cold = is_covered and not is_prompt_warmed(settings, rows, query, blocks)
+                if is_cold or not _may_share(settings, rows, query, blocks):
                     continue
             cost = costs[start] + pass_cost(settings, rows, query, blocks)
             if cost < costs[end]:

@@ -7,7 +7,8 @@ from slotwise.planner.counts import DECODE, EXTEND, KV_BLOCKS, PADDING_TOKENS, P
 from slotwise.planner.format import kernel_view
 from slotwise.planner.kernel import kernel
 from slotwise.planner.layouts.padded.batch import PaddedBatch
-from slotwise.planner.layouts.padded.buckets.lookup import decode_shape, prompt_shape
+from slotwise.planner.layouts.padded.buckets.lookup import contiguous_shape, decode_shape, prompt_shape
+from slotwise.planner.layouts.padded.buckets.warm_up import is_decode_warmed, is_prompt_warmed
 from slotwise.planner.layouts.padded.bypass import WARMED, why_bypass, why_missed
 from slotwise.planner.layouts.padded.cut.costs import is_over_budget, whole_attention_bytes
 from slotwise.planner.layouts.padded.cut.groups import (
@@ -30,7 +31,7 @@ from slotwise.planner.stages.classify import runs_as_decode
 from slotwise.planner.stages.faults import NOTHING, SOUND, Finding
 from slotwise.planner.stages.pipeline import add_batch
 from slotwise.planner.stages.workspace import Workspace
-from slotwise.planner.stages.writes import index_writes
+from slotwise.planner.stages.writes import block_at, index_writes
 
 _Header: Any = kernel_view(PaddedBatch, with_arrays=False)
 _QUERY_LENGTH, _PREFILL_PAD_ROWS, _DECODE_PAD_ROWS, _PADDING_BLOCKS = range(PADDING_TOKENS, PADDING_TOKENS + 4)
@@ -39,7 +40,7 @@ _QUERY_LENGTH, _PREFILL_PAD_ROWS, _DECODE_PAD_ROWS, _PADDING_BLOCKS = range(PADD
 class _Pass(NamedTuple):
     need: Bucket
     shape: Bucket
-    is_warmed: bool
+    is_covered: bool
     contiguous: bool
     num_tokens: int
     num_blocks: int  # Real entries of the block list.
@@ -80,7 +81,7 @@ def cut_passes(step: Delta, work: Workspace, rules: PaddedRules, order: Int32s, 
         for group in range(int(num_prefills < len(order)) if is_decode else num_groups):
             if is_decode:
                 members = cut.members[num_prefills : len(order)]
-                sized = _size_decode(step, settings, cut, members)
+                sized = _size_decode(step, work, settings, cut, members)
             elif cut.waves[prefills[cut.ends[group] - 1]] == wave:
                 members = cut.members[cut.ends[group - 1] if group else 0 : cut.ends[group]]
                 sized = _size_prefill(step, settings, members)
@@ -119,7 +120,12 @@ def _header_of(settings: PaddedSettings, sized: _Pass, is_decode: bool, num_reqs
     (rows, query, blocks), need, reason = sized.shape, sized.need, why_bypass(settings, sized.shape, is_decode)
     largest = settings.largest_decode if is_decode else settings.largest_prompt
     memory = whole_attention_bytes(settings, rows * (settings.kv_width > 0 and not is_decode), query, blocks)
-    mode, miss = EAGER if reason else FULL, WARMED if sized.is_warmed else why_missed(largest, need)
+    is_warmed = sized.is_covered and (
+        is_decode_warmed(settings, rows, blocks, sized.contiguous)
+        if is_decode
+        else is_prompt_warmed(settings, rows, query, blocks)
+    )
+    mode, miss = EAGER if reason else FULL, WARMED if is_warmed else why_missed(largest, need, sized.is_covered)
     over_budget = not is_decode and is_over_budget(settings, rows, query, blocks)
     # In the order of PaddedBatch's fields, since Numba cannot take this many by name.
     kinds = mode, reason, is_decode, miss, sized.contiguous, over_budget
@@ -160,29 +166,40 @@ def _size_prefill(step: Delta, settings: PaddedSettings, members: Int32s) -> _Pa
         num_blocks += context_blocks(step, settings, index)
         num_logits += num_prefill_logits(step, settings, index)
         num_drafts += step.num_draft_tokens[index]
-    rows, query, blocks, is_warmed = prompt_shape(settings, need[0], need[1], need[2])
-    return _Pass(need, (rows, query, blocks), is_warmed, False, num_tokens, num_blocks, num_logits, num_drafts)
+    rows, query, blocks, is_covered = prompt_shape(settings, need[0], need[1], need[2])
+    return _Pass(need, (rows, query, blocks), is_covered, False, num_tokens, num_blocks, num_logits, num_drafts)
 
 
 @kernel
-def _size_decode(step: Delta, settings: PaddedSettings, cut: CutScratch, members: Int32s) -> _Pass:
+def _size_decode(step: Delta, work: Workspace, settings: PaddedSettings, cut: CutScratch, members: Int32s) -> _Pass:
     """Each token takes a row and lists the blocks up to its own. Every request gets as many rows as the longest."""
     rows_per_request = num_tokens = num_blocks = 0
     for index in members:
         context, query = context_len(step, index), step.num_scheduled_tokens[index]
         for position in range(context, context + query):
-            num_blocks += position // settings.block_size + 1
+            num_blocks += position // settings.decode_block_size + 1
         rows_per_request, num_tokens = max(rows_per_request, query), num_tokens + query
 
     # A request's drafts read the same blocks from other rows, which one entry per block cannot say.
     contiguous = settings.contiguous_pa and rows_per_request == 1
     needed_rows, needed_blocks = len(members) * rows_per_request, num_blocks
     if contiguous:
-        needed_blocks = len(cut.readers)
-        while cut.readers[needed_blocks - 1] < 0 or cut.waves[cut.readers[needed_blocks - 1]] != LAST_WAVE:
-            needed_blocks -= 1
-    rows, query, blocks, is_warmed = decode_shape(settings, needed_rows, needed_blocks, rows_per_request)
-    if contiguous:
-        blocks = min(blocks, settings.num_blocks + 1)
+        needed_blocks = _contiguous_len(step, work, settings, cut)
+        rows, query, blocks, is_covered = contiguous_shape(settings, needed_rows, num_blocks, needed_blocks)
+    else:
+        rows, query, blocks, is_covered = decode_shape(settings, needed_rows, needed_blocks, rows_per_request)
     need, shape = (needed_rows, 1, needed_blocks), (rows, query, blocks)
-    return _Pass(need, shape, is_warmed, contiguous, num_tokens, num_blocks, rows, num_tokens - len(members))
+    return _Pass(need, shape, is_covered, contiguous, num_tokens, num_blocks, rows, num_tokens - len(members))
+
+
+@kernel
+def _contiguous_len(step: Delta, work: Workspace, settings: PaddedSettings, cut: CutScratch) -> int:
+    """One more than the highest id that a decode reads."""
+    block = len(cut.readers) - 1
+    while cut.readers[block] < 0 or cut.waves[cut.readers[block]] != LAST_WAVE:
+        block -= 1
+    column, last_read = divmod(context_len(step, cut.readers[block]), settings.block_size)
+    if block_at(step, work.state, work.scratch, 0, cut.readers[block], column) != block:
+        last_read = settings.block_size - 1
+    length: int = (block * settings.block_size + last_read) // settings.decode_block_size + 1
+    return length
