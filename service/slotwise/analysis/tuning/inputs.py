@@ -88,7 +88,7 @@ def read_inputs(
         histograms = [each for each in histograms if each[1].model == model]
     origins = [origin_of_recordings(parts[-1].config, [part.name for part in parts]) for parts in workers]
     origins += [Origin(name, config, each.span, each.num_workers) for name, config, each in histograms]
-    assumptions = []
+    assumptions: list[str] = []
     if traces:
         with naming(", ".join(name for name, _ in traces)):
             requests = [request for _, trace in traces for request in trace]
