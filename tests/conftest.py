@@ -32,6 +32,7 @@ SLOW = [
     "service/test_record.py",
     "service/test_schema.py",
     "service/test_serve.py",
+    "timing",
     "transports/test_fuzz.py",
     "transports/test_same_plans.py",
     "transports/test_shared_memory.py",

@@ -7,44 +7,54 @@ spec:
     - name: slotwise-padding
       rules:
         # Each ratio has a floor under its denominator, so that an idle pod's few steps raise nothing.
+        - alert: SlotwiseTimeLost
+          expr: |
+            (
+              sum by (namespace, pod, model) (rate(slotwise_padding_seconds_total[10m]))
+                + sum by (namespace, pod, model) (rate(slotwise_no_graph_seconds_total[10m]))
+            ) / (sum by (namespace, pod, model) (rate(slotwise_step_seconds_total[10m])) > 0.1) > 0.1
+          for: 30m
+          labels: {severity: warning}
+          annotations:
+            summary: "{{ $labels.model }} in {{ $labels.pod }} loses an estimated {{ $value | humanizePercentage }} of its device time."
         - alert: SlotwiseHighTokenWaste
           expr: |
-            sum by (namespace, pod) (rate(slotwise_padding_tokens_total[10m]))
+            sum by (namespace, pod, model) (rate(slotwise_padding_tokens_total[10m]))
               / (
-                sum by (namespace, pod) (rate(slotwise_padding_tokens_total[10m]))
-                  + sum by (namespace, pod) (rate(slotwise_tokens_total[10m]))
+                sum by (namespace, pod, model) (rate(slotwise_padding_tokens_total[10m]))
+                  + sum by (namespace, pod, model) (rate(slotwise_tokens_total[10m]))
                 > 100
               ) > 0.25
           for: 30m
           labels: {severity: info}
           annotations:
-            summary: "{{ $value | humanizePercentage }} of the tokens in {{ $labels.pod }} are padding."
+            summary: "{{ $value | humanizePercentage }} of the tokens of {{ $labels.model }} in {{ $labels.pod }} are padding."
         - alert: SlotwiseHighBlockWaste
           expr: |
-            sum by (namespace, pod) (rate(slotwise_padding_kv_blocks_total{phase="decode"}[10m]))
+            sum by (namespace, pod, model) (rate(slotwise_padding_kv_blocks_total{phase="decode"}[10m]))
               / (
-                sum by (namespace, pod) (rate(slotwise_padding_kv_blocks_total{phase="decode"}[10m]))
-                  + sum by (namespace, pod) (rate(slotwise_kv_blocks_total{phase="decode"}[10m]))
+                sum by (namespace, pod, model) (rate(slotwise_padding_kv_blocks_total{phase="decode"}[10m]))
+                  + sum by (namespace, pod, model) (rate(slotwise_kv_blocks_total{phase="decode"}[10m]))
                 > 100
               ) > 0.25
           for: 30m
           labels: {severity: info}
           annotations:
-            summary: "{{ $value | humanizePercentage }} of the blocks that decodes read in {{ $labels.pod }} are padding."
+            summary: "{{ $value | humanizePercentage }} of the blocks that decodes of {{ $labels.model }} read in {{ $labels.pod }} are padding."
         - alert: SlotwiseBucketMisses
-          expr: sum by (namespace, pod, phase) (increase(slotwise_bucket_misses_total[10m])) > 0
+          expr: sum by (namespace, pod, model, phase) (increase(slotwise_bucket_misses_total[10m])) > 0
           for: 15m
           labels: {severity: warning}
           annotations:
-            summary: "{{ $labels.pod }} keeps running {{ $labels.phase }} shapes that it did not warm."
+            summary: "{{ $labels.model }} in {{ $labels.pod }} keeps running {{ $labels.phase }} shapes that it did not warm."
         - alert: SlotwiseDecodesWithoutGraph
           expr: |
-            sum by (namespace, pod) (rate(slotwise_decodes_without_graph_total[10m]))
-              / (sum by (namespace, pod) (rate(slotwise_steps_total{composition="decode_only"}[10m])) > 1) > 0.05
+            sum by (namespace, pod, model) (rate(slotwise_decodes_without_graph_total[10m]))
+              / (sum by (namespace, pod, model) (rate(slotwise_steps_total{composition="decode_only"}[10m])) > 1) > 0.05
           for: 15m
           labels: {severity: warning}
           annotations:
-            summary: "{{ $value | humanizePercentage }} of the decode steps in {{ $labels.pod }} have no graph."
+            summary: "{{ $value | humanizePercentage }} of the decode steps of {{ $labels.model }} in {{ $labels.pod }} have no graph."
     - name: slotwise-health
       rules:
         - alert: SlotwiseDown

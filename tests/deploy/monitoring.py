@@ -15,7 +15,7 @@ DASHBOARD = json.loads((DEPLOY / "monitoring/dashboard.json").read_text())
 
 def queries(namespace=".*", pods=".*"):
     """By panel title, with Grafana's variables filled in."""
-    values = {"namespace": namespace, "pods": pods, "__rate_interval": "5m"}
+    values = {"namespace": namespace, "pods": pods, "model": ".*", "__rate_interval": "5m"}
     return {
         panel["title"]: [Template(target["expr"]).substitute(values) for target in panel["targets"]]
         for panel in DASHBOARD["panels"]
@@ -38,7 +38,7 @@ def run_rule_tests(folder, *tests):
 def series(pod, name, values):
     """An input series for promtool, with the labels that the PodMonitor gives."""
     metric, _, labels = name.rstrip("}").partition("{")
-    return {"series": f'{metric}{{namespace="llm", pod="{pod}", {labels}}}', "values": values}
+    return {"series": f'{metric}{{namespace="llm", pod="{pod}", model="m", {labels}}}', "values": values}
 
 
 def per_second(rate):

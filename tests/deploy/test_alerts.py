@@ -30,6 +30,15 @@ def decodes(steps, without_graph):
     }
 
 
+def seconds(busy, padding, no_graph):
+    rates = {
+        "step_seconds_total": busy,
+        'padding_seconds_total{cause="graph"}': padding,
+        "no_graph_seconds_total": no_graph,
+    }
+    return {f"slotwise_{name}": per_second(rate) for name, rate in rates.items()}
+
+
 def observed(**by_result):
     return {f'slotwise_observed_steps_total{{result="{key}"}}': per_second(rate) for key, rate in by_result.items()}
 
@@ -40,24 +49,29 @@ UNOBSERVED = 'slotwise_unobserved_engines{reason="step"}'
 FAULTS = 'slotwise_cache_faults_total{kind="overwritten"}'
 # Alert: the minute to look at, the pods that raise it with their summaries, and the pods that stay quiet.
 CASES = {
+    "SlotwiseTimeLost": (
+        45,
+        [(seconds(0.8, 0.1, 0.1), "m in loud-0 loses an estimated 25% of its device time.")],
+        [seconds(0.8, 0.025, 0.025), seconds(0.05, 0.025, 0)],
+    ),
     "SlotwiseHighTokenWaste": (
         45,
-        [(tokens(700, 300), "30% of the tokens in loud-0 are padding.")],
+        [(tokens(700, 300), "30% of the tokens of m in loud-0 are padding.")],
         [tokens(800, 200), tokens(6, 4), tokens(0, 0)],
     ),
     "SlotwiseHighBlockWaste": (
         45,
-        [(blocks(600, 400), "40% of the blocks that decodes read in loud-0 are padding.")],
+        [(blocks(600, 400), "40% of the blocks that decodes of m read in loud-0 are padding.")],
         [blocks(800, 200), blocks(6, 4), blocks(600, 400, "extend")],
     ),
     "SlotwiseBucketMisses": (
         30,
-        [({MISSES: per_second(1)}, "loud-0 keeps running decode shapes that it did not warm.")],
+        [({MISSES: per_second(1)}, "m in loud-0 keeps running decode shapes that it did not warm.")],
         [{MISSES: "5+0x60"}, {MISSES: "0+0x25 1+0x30"}],
     ),
     "SlotwiseDecodesWithoutGraph": (
         30,
-        [(decodes(50, 5), "10% of the decode steps in loud-0 have no graph.")],
+        [(decodes(50, 5), "10% of the decode steps of m in loud-0 have no graph.")],
         [decodes(50, 2), decodes(0.5, 0.5)],
     ),
     "SlotwiseDown": (
@@ -130,6 +144,8 @@ def test_an_alert_fires_for_the_right_pods_only(tmp_path, alert):
     pods = {f"loud-{index}": each for index, (each, _) in enumerate(loud)}
     pods |= {f"quiet-{index}": each for index, each in enumerate(quiet)}
     labels = {"namespace": "llm", **ALERTS[alert]["labels"]}
+    if "pod, model" in ALERTS[alert]["expr"]:
+        labels["model"] = "m"
     if alert == "SlotwiseBucketMisses":
         labels["phase"] = "decode"
     if alert == "SlotwiseEngineNotObserved":

@@ -18,20 +18,22 @@ def run_request(planner, number):
     """A prefill and a decode, both padded."""
     name = str(number)
     planner.plan(Step([name], [0], [5], num_prompt_tokens=[5], block_ids=[[[3]]], finished=[str(number - 1)]))
-    planner.plan(Step([name], [5], [1]))
+    planner.report_time(planner.plan(Step([name], [5], [1])).number, 0.01, 0.001)
 
 
 @needs("prometheus")
 @needs("promtool")
 def test_prometheus_scrapes_a_sidecar_and_every_query_on_its_metrics_has_data(tmp_path):
     address, numbers = f"127.0.0.1:{free_port()}", count()
-    config = Config(profile="gaudi", num_blocks=64, prompt_buckets=[(1, 128, 0)], decode_buckets=[(2, 1, 4)])
+    config = Config(
+        profile="gaudi", model="llm", num_blocks=64, prompt_buckets=[(1, 128, 0)], decode_buckets=[(2, 1, 4)]
+    )
     ours = [query for panel in queries("llm", "vllm-.*").values() for query in panel if "vllm:" not in query]
     # A quiet alert has no data, but a misspelt name or label value would keep it quiet for ever.
     rules = " ".join(rule["expr"] for rule in ALERTS.values())
     ours += re.findall(r"\b(?:slotwise_\w+|up\b)(?:\{.*?\})?", rules)
-    (variable,) = (each["query"] for each in DASHBOARD["templating"]["list"] if each["type"] == "query")
-    ours.append('{}{{{}="llm"}}'.format(*re.fullmatch(r"label_values\((\w+), (\w+)\)", variable).groups()))
+    for variable in (each["query"] for each in DASHBOARD["templating"]["list"] if each["type"] == "query"):
+        ours.append('{}{{{}="llm"}}'.format(*re.fullmatch(r"label_values\((\w+), (\w+)\)", variable).groups()))
 
     with (
         local_sidecar("--verify", "--record", str(tmp_path / "recordings")) as sidecar,
@@ -57,7 +59,7 @@ def test_prometheus_scrapes_a_sidecar_and_every_query_on_its_metrics_has_data(tm
             def is_scraped_twice():
                 check_alive()
                 run_request(planner, next(numbers))
-                return has_data("sum(rate(slotwise_padding_kv_blocks_total[5m])) > 0")
+                return has_data("sum(rate(slotwise_step_seconds_total[5m])) > 0")
 
             eventually(is_scraped_twice, 120, 0.5)
             assert [query for query in ours if not has_data(query)] == []

@@ -18,6 +18,7 @@ class Witness:
 
     def __init__(self, planner):
         self._planner, self.config, self.fixed_row = planner, planner.config, planner.fixed_row
+        self.report_time, self.report_warm_up = planner.report_time, planner.report_warm_up
         self._known, self.seen = set(), set()
         self._reader = Pipeline(self.config)  # A step keeps its columns packed, and a delta shows them.
 
@@ -41,7 +42,7 @@ class Witness:
         return plan
 
 
-def hard_run(model, target, settings, prompts, max_tokens):
+def hard_run(model, target, settings, prompts, max_tokens, **options):
     """Returns the outputs, and what the run included."""
     import torch
 
@@ -49,7 +50,7 @@ def hard_run(model, target, settings, prompts, max_tokens):
 
     with connect(target, Config.from_dict(settings), fallback=False, timeout_s=120) as planner:
         witness = Witness(planner)
-        worker = PagedWorker(model, witness)
+        worker = PagedWorker(model, witness, **options)
         # Zeros would hide a read of a slot that was never written.
-        worker.kv_cache.normal_(std=1000, generator=torch.Generator().manual_seed(0))
+        worker.kv_cache.normal_(std=1000, generator=torch.Generator(model.device).manual_seed(0))
         return generate(worker, prompts, max_tokens), witness.seen

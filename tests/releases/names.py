@@ -61,6 +61,8 @@ OWNERS = {
     "output": RUNNER_OUTPUT,
     "result.get_output": "vllm.v1.outputs:AsyncModelRunnerOutput",
     "runner.kv_cache_config": (V1, V2, CPU),
+    "runner.capture_model": (V1, V2),
+    "wrapper.worker": WORKERS + "WorkerWrapperBase",
     "runner.cudagraph_manager": V2,
     "runner.prepare_inputs": V2,
     "runner.cudagraph_dispatcher": V1,
@@ -108,6 +110,7 @@ NOT_THE_ENGINES = {
     "dtype.itemsize",
     "tokens.dtype",
     "planned.plan",
+    "WorkerWrapperBase.sample_tokens",
 }
 # Variables that hold our own objects or torch, and members that only arrays and signatures have.
 NOT_THE_ENGINES_HOLDERS = {"batch", "plan", "plan.stats()", "stats", "_torch"}
@@ -138,6 +141,8 @@ _SHAPE = "block_size", "num_kv_heads", "head_size", "dtype"
 # Functions that use names which their code does not spell out.
 INDIRECT = {
     "hooks.py:hook_workers": [],
+    "warm_up.py:measured_warm_up": [],
+    "warm_up.py:_wrap_capture": [],
     "gaudi_seam.py:require_known_seam": [member(OWNERS["hpu_runner"], name) for name in gaudi_seam.METHODS],
     "gaudi_seam.py:wrap_seam": [],
     "hooks.py:worker_and_runner": [WORKERS + "WorkerWrapperBase.worker"],

@@ -6,6 +6,7 @@ from itertools import combinations
 import pytest
 
 from slotwise.analysis.tuning.capture_sizes import capture_ladder, fit_capture_sizes
+from slotwise.analysis.tuning.prices import Prices
 from slotwise.client import Config
 from slotwise.planner.layouts.flat.dispatcher import Dispatcher
 from tests.tuning.loads import flat_load
@@ -47,7 +48,7 @@ def test_no_list_of_sizes_costs_less(mode, settings):
         if len(ladder) > budget:
             continue
 
-        sizes = fit_capture_sizes(flat_load(config, needs), budget, no_graph_cost, max_size)
+        sizes = fit_capture_sizes(flat_load(config, needs), budget, Prices(no_graph_cost), max_size)
 
         assert ladder <= set(sizes)
         assert len(sizes) <= budget
@@ -59,14 +60,14 @@ def test_no_list_of_sizes_costs_less(mode, settings):
 def test_a_step_without_a_graph_is_a_cost():
     config = Config(num_blocks=8, max_num_seqs=4, capture_sizes=[4])
     load = flat_load(config, {(90, False): 1, (100, False): 1})
-    assert fit_capture_sizes(load, 2, 256, max_size=128) == [4, 100]
-    assert fit_capture_sizes(load, 2, 5, max_size=128) == [4, 90]
-    assert fit_capture_sizes(load, 2, 256) == [4]
+    assert fit_capture_sizes(load, 2, Prices(256), max_size=128) == [4, 100]
+    assert fit_capture_sizes(load, 2, Prices(5), max_size=128) == [4, 90]
+    assert fit_capture_sizes(load, 2, Prices(256)) == [4]
 
 
 def test_loads_that_were_not_seen_keep_their_kind_of_graph_and_at_most_double():
     config = Config(num_blocks=8, max_num_seqs=100)
-    sizes = fit_capture_sizes(flat_load(config, {(37, True): 100}), 40, 256)
+    sizes = fit_capture_sizes(flat_load(config, {(37, True): 100}), 40, Prices(256))
     before, after = Dispatcher(config), Dispatcher(Config(num_blocks=8, max_num_seqs=100, capture_sizes=sizes))
 
     assert 37 in sizes

@@ -10,6 +10,7 @@ from slotwise.analysis.tuning.bucket_tuner import lookup_of
 from slotwise.analysis.tuning.buckets import fit_decode_buckets, fit_prompt_buckets
 from slotwise.analysis.tuning.fit import with_shapes, worst_padding
 from slotwise.analysis.tuning.placement import Plane
+from slotwise.analysis.tuning.prices import Prices
 from slotwise.client import Config
 from slotwise.planner.layouts.padded.buckets.coverage import find_gaps
 from tests.tuning.legal_loads import load_of
@@ -62,8 +63,8 @@ def test_any_fit_that_may_grow_is_within_budget_passes_the_filters_and_covers_ev
     load = load_of(config, [(1, rng.randint(1, 3 * size), rng.randint(0, 1)) for _ in range(20)], [(1, 1, 3)] * 20)
 
     shapes = {
-        "prompt_buckets": fit_prompt_buckets(load, budget, 256, may_grow=True),
-        "decode_buckets": fit_decode_buckets(load, budget, 256, may_grow=True),
+        "prompt_buckets": fit_prompt_buckets(load, budget, Prices(256), may_grow=True),
+        "decode_buckets": fit_decode_buckets(load, budget, Prices(256), may_grow=True),
     }
     tuned = with_shapes(config, shapes)
 
@@ -86,15 +87,15 @@ def test_any_fit_that_may_grow_is_within_budget_passes_the_filters_and_covers_ev
 
 def test_a_steady_load_gets_its_very_shapes():
     load = load_of(Config(**GAUDI), [(1, 70, 0), (1, 200, 7)] * 50, [(11, 1, 93)] * 100)
-    assert {(1, 80, 0), (1, 208, 7)} <= set(fit_prompt_buckets(load, 12, 256))
-    assert (11, 1, 93) in fit_decode_buckets(load, 8, 256)
+    assert {(1, 80, 0), (1, 208, 7)} <= set(fit_prompt_buckets(load, 12, Prices(256)))
+    assert (11, 1, 93) in fit_decode_buckets(load, 8, Prices(256))
 
 
 def test_a_bucket_that_would_bypass_its_graph_is_a_cost():
     config = Config(**GAUDI, max_cudagraph_capture_size=96, warms_every_bucket=True)
     load = load_of(config, [(1, 90, 0)] * 40 + [(1, 110, 0)] * 60, [])
-    assert (1, 96, 0) not in fit_prompt_buckets(load, 3, 0, may_grow=True)
-    assert (1, 96, 0) in fit_prompt_buckets(load, 3, 1000, may_grow=True)
+    assert (1, 96, 0) not in fit_prompt_buckets(load, 3, Prices(0), may_grow=True)
+    assert (1, 96, 0) in fit_prompt_buckets(load, 3, Prices(1000), may_grow=True)
 
 
 def test_the_worst_padding_is_that_of_trying_every_load():
@@ -120,4 +121,4 @@ def test_a_bucket_over_the_memory_budget_is_a_cost():
     prompts, heads = [(1, 96, 8)] * 40 + [(1, 112, 8)] * 60, {"num_kv_heads": 1, "head_size": 8}
     for memory, is_chosen in (None, False), (60_000, True):  # The shorter prompt takes 54,272 bytes.
         config = Config(**GAUDI, **heads, prefill_memory_budget=memory, warms_every_bucket=True)
-        assert (fit_prompt_buckets(load_of(config, prompts, []), 2, 0, may_grow=True)[0][1] == 96) == is_chosen
+        assert (fit_prompt_buckets(load_of(config, prompts, []), 2, Prices(0), may_grow=True)[0][1] == 96) == is_chosen

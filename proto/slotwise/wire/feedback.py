@@ -4,8 +4,9 @@ from pydantic import ValidationError
 
 from slotwise.planner.errors import WireError, first_problem
 from slotwise.planner.settings.schema import Natural, Section
+from slotwise.wire.times import Times, WarmUpCost
 
-MAX_FEEDBACK_BYTES = 2**15
+MAX_FEEDBACK_BYTES = 2**15  # The most times fit in this, at their longest.
 
 
 class Feedback(Section):
@@ -13,6 +14,8 @@ class Feedback(Section):
 
     num_prepared: Natural = 0  # Steps that a stock runner ran from the plan's arrays.
     num_left_to_engine: Natural = 0  # Steps for which it made its own.
+    times: Times = ()
+    warm_up: WarmUpCost | None = None
 
 
 def read_feedback(data: bytes | bytearray) -> Feedback:

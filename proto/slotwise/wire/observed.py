@@ -13,6 +13,7 @@ from slotwise.planner.limits import MAX_BLOCK_COPIES, MAX_KV_GROUPS, MAX_NUM_SEQ
 from slotwise.planner.settings.schema import Natural, Positive
 from slotwise.planner.step import Step
 from slotwise.wire import MAX_OBSERVED_STEPS
+from slotwise.wire.times import Times, WarmUpCost
 
 Naturals = Annotated[list[Natural], Field(max_length=MAX_NUM_SEQS * MAX_KV_GROUPS, fail_fast=True)]
 Ids = Annotated[list[StrictStr], Field(fail_fast=True)]
@@ -74,11 +75,13 @@ class Note(NamedTuple):
     num_draft_tokens: Naturals | None
     executed: list[Any]  # The passes, as the layout's `executed_passes` takes them.
     # A sender may leave out the rest.
+    times: Times = ()  # Of this step or earlier ones.
     block_copies: Annotated[Sequence[tuple[Natural, Natural]], Field(max_length=MAX_BLOCK_COPIES)] = ()
     prefills: Annotated[Sequence[Ids], Field(max_length=MAX_NUM_SEQS)] = ()  # Each pass's requests, in launch order.
     is_sampled: StrictBool = False  # This note or a later one has the step's samples.
     samples: Annotated[Sequence[Sample], Field(max_length=MAX_NUM_SEQS + 1)] = ()
     is_planned: StrictBool = False  # The runner is also driven, and ran this step from a plan's arrays.
+    warm_up: WarmUpCost | None = None
 
 
 _NOTES: TypeAdapter[Any] = TypeAdapter(Annotated[list[Note], Field(max_length=MAX_OBSERVED_STEPS, fail_fast=True)])

@@ -34,12 +34,17 @@ class LocalSidecar(NamedTuple):
     process: "subprocess.Popen[str]"
     log: Path
 
-    def scrape(self) -> dict[tuple[str, ...], float]:
-        """Each sample of /metrics, by its name and then its label values."""
+    def scrape(self, model: str | None = None) -> dict[tuple[str, ...], float]:
+        """Each sample of /metrics, by its name and then its other label values: of one model, or summed over all."""
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with direct.open(f"{self.url}/metrics", timeout=_TIMEOUT_S) as response:
             families = text_string_to_metric_families(response.read().decode())
-        return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
+        samples: dict[tuple[str, ...], float] = {}
+        for name, labels, value, *_ in (sample for family in families for sample in family.samples):
+            if labels.pop("model", model) == model or model is None:
+                key = name, *labels.values()
+                samples[key] = samples.get(key, 0) + value
+        return samples
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from slotwise.cli import buckets, check, generate, plan, replay, serve, tune
+from slotwise.cli import buckets, check, compare, generate, plan, replay, serve, tune
 
 app = typer.Typer(
     help="Turn an LLM scheduler's steps into checked batches, and measure their padding.",
@@ -37,6 +37,7 @@ for command in (
     check.check,
     replay.replay,
     tune.tune,
+    compare.compare,
     buckets.buckets,
     generate.generate,
     serve.compile,

@@ -1,5 +1,6 @@
 """The flags and the error reporting that commands share."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from slotwise.planner.errors import FileError, InputError, SlotwiseError
+from slotwise.planner.errors import ConfigError, FileError, InputError, SlotwiseError
 
 
 def flag(name: str, description: str, **options: Any) -> Any:
@@ -21,6 +22,10 @@ Target = Annotated[
     str | None, flag("target", "A sidecar's unix:///path or HOST:PORT, or embedded. Default: start a sidecar.")
 ]
 ConfigFile = Annotated[Path | None, flag("config", "A JSON file of config fields, which override the defaults.")]
+Model = Annotated[str | None, flag("model", "Take only this model's recordings and histograms.")]
+DeviceHourPrice = Annotated[
+    float | None, flag("device-hour-price", "What one device costs an hour, to give the gain in money.", min=0, max=1e9)
+]
 Replicas = Annotated[int, flag("replicas", "The engines that share a trace's requests. One is simulated.", min=1)]
 RateScale = Annotated[float, flag("rate-scale", "Makes a trace's requests arrive this many times as fast.")]
 StepTime = Annotated[
@@ -41,6 +46,12 @@ def reporting(path: Path | None = None, say: Callable[[str], None] = _say) -> It
         where = f"{path}: " if path and isinstance(error, FileError) else ""
         say(f"{where}{error}")
         raise typer.Exit(2 if isinstance(error, (InputError, FileError)) else 1) from None
+
+
+def require_number(value: float | None, name: str) -> None:
+    """NaN passes an option's bounds."""
+    if value is not None and math.isnan(value):
+        raise ConfigError("must be a number", name)
 
 
 def read_settings(config: Path | None, gaudi_env: bool) -> dict[str, Any]:

@@ -7,7 +7,19 @@ from typing import Annotated
 
 import typer
 
-from slotwise.cli.options import ConfigFile, GaudiEnv, RateScale, Replicas, StepTime, flag, read_settings, reporting
+from slotwise.cli.options import (
+    ConfigFile,
+    DeviceHourPrice,
+    GaudiEnv,
+    Model,
+    RateScale,
+    Replicas,
+    StepTime,
+    flag,
+    read_settings,
+    reporting,
+    require_number,
+)
 from slotwise.planner.errors import ConfigError
 from slotwise.planner.limits import INT32_MAX, MAX_BUCKETS, MAX_CAPTURE_SIZE
 
@@ -29,7 +41,7 @@ def tune(
     ] = None,
     config: ConfigFile = None,
     gaudi_env: GaudiEnv = False,
-    model: Annotated[str | None, flag("model", "Take only this model's recordings and histograms.")] = None,
+    model: Model = None,
     budget: Annotated[int | None, flag("budget", "The most shapes. Default: as many as now.", **_COUNT)] = None,
     prompt_budget: Annotated[
         int | None, flag("prompt-budget", "The most prompt buckets or prefill sizes.", **_COUNT)
@@ -46,11 +58,13 @@ def tune(
     rate_scale: RateScale = 1,
     step_time: StepTime = None,
     no_graph_cost: Annotated[
-        int, flag("no-graph-cost", "What a pass without a graph costs, in padding tokens.", min=0, max=INT32_MAX)
+        int, flag("no-graph-cost", "Without times: a missing graph's cost in tokens.", min=0, max=INT32_MAX)
     ] = 256,
     warm_up_s: Annotated[
-        float | None, flag("warm-up-seconds", "For each shape. Default: 14 a bucket, 0.25 a capture size.", min=0)
+        float | None,
+        flag("warm-up-seconds", "For each shape. Default: as measured, or 14 a bucket, 0.25 a capture size.", min=0),
     ] = None,
+    device_hour_price: DeviceHourPrice = None,
     html: Annotated[
         Path | None, flag("report", "Also write the report and the load's views to this HTML file.")
     ] = None,
@@ -87,6 +101,7 @@ def tune(
             raise ConfigError("needs an input, as in: slotwise tune recording.jsonl --out shapes.txt")
         if warm_up_s is not None and not math.isfinite(warm_up_s * MAX_BUCKETS):
             raise ConfigError("must be a finite number", "--warm-up-seconds")
+        require_number(device_hour_price, "--device-hour-price")
         inputs = read_inputs(files, settings, model, two_lists, read_pace(replicas, rate_scale, step_time))
         others = [config, *map(Path, files), *(Path(part.name) for parts in inputs.workers for part in parts)]
         if out:
@@ -95,7 +110,14 @@ def tune(
             require_writable(html, out, out and engine_file.record_path(out), *others)
 
         options = Options(
-            no_graph_cost, budget, prompt_budget, decode_budget, max_capture_size, warm_up_s, allow_larger_buckets
+            no_graph_cost,
+            budget,
+            prompt_budget,
+            decode_budget,
+            max_capture_size,
+            warm_up_s,
+            allow_larger_buckets,
+            device_hour_price,
         )
         activity = Activity(inputs.config) if html else None
         shapes, report = fit.tune(inputs, options, lambda line: typer.echo(line, err=True), activity)
@@ -103,6 +125,8 @@ def tune(
         if out and (report["helps"] or force):
             engine_file.write_shapes(out, inputs.config, shapes)
             report |= {"out": str(out), "apply": engine_file.apply_line(out, shapes)}
+        if device_hour_price is not None and not report["time"]:
+            report["notes"].append("There is no figure in money, since that needs step times.")
         if as_json:
             print(json.dumps(report))
         else:

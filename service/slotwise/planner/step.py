@@ -111,7 +111,9 @@ class Step:
     @classmethod
     def from_dict(cls, step: object) -> "Step":
         """Read the JSON form: one line of a recording. The key `ran` has no bearing on a plan."""
-        step = _object(step, frozenset(("requests", "finished", "block_copies", "agreed", "ran")), "step")
+        step = _object(
+            step, frozenset(("requests", "finished", "block_copies", "agreed", "ran", "times", "warm_up")), "step"
+        )
         requests = host_list(_or_empty(step.get("requests")), "requests")
         for position, request in enumerate(requests):
             if not isinstance(request, dict) or not request.keys() <= _REQUEST_KEYS:

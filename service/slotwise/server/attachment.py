@@ -71,6 +71,7 @@ class Attachment(Worker):
         feedback = read_feedback(data)
         if not self.is_copy:
             self._sinks.metrics.add_prepared(feedback.num_prepared, feedback.num_left_to_engine)
+            self._timing.take(feedback.times, feedback.warm_up)
         return pb.AttachResponse(counted=pb.Counted())
 
     def count_waits(self, waits: Waits) -> None:
@@ -92,7 +93,8 @@ class Attachment(Worker):
             self._last_plans.append(plan)
         if self._verifying:
             self._verifying.offer(bytes(step), bytes(plan), self.pipeline.state)
-        self._count(self.num_steps - 1, step, plan.stats(), seconds)
+        self._count(self.num_steps - 1, plan.stats(), seconds)
+        self._end_step(self.num_steps - 1, step, [])
 
     def close(self) -> None:
         self.after_reply()

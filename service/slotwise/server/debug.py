@@ -20,10 +20,11 @@ from slotwise.server.unobserved import UnobservedEngine
 from slotwise.server.workers import Worker
 from slotwise.stats.shapes import shapes_document
 from slotwise.views.render import PAGE_POLICY, TEMPLATES
+from slotwise.views.time_summary import time_summary
 
 MAX_WORKERS_DRAWN = 32
 _MAX_TABS = 12
-_DOCUMENT_BYTES = 2**22  # What encoding one histogram may take. A worker's last plans take several times that.
+_DOCUMENT_BYTES = 2**23  # What encoding one histogram may take. A worker's last plans take several times that.
 _MAX_UNOBSERVED_DRAWN = 8
 _HEADERS = {"Content-Security-Policy": PAGE_POLICY, "X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
 
@@ -34,7 +35,7 @@ class Debug:
         self._fleet = fleet
         self.unobserved: Sequence[UnobservedEngine] = ()
         # The templates are compiled now, so that no worker waits for the GIL while that happens.
-        for name in ("debug", "base", "faults", "activity", "charts", "batch", "usage"):
+        for name in ("debug", "base", "faults", "time", "activity", "charts", "batch", "usage"):
             TEMPLATES.get_template(f"{name}.html")
 
     def page(self, workers: Sequence[Worker], number: int | None = None) -> Iterator[str]:
@@ -56,6 +57,7 @@ class Debug:
             tabs=[(group, sizes[group]) for group in tabs if group],
             num_groups=len(groups),
             activity=chosen and chosen.activity(),
+            timed=chosen and time_summary(chosen.shapes.times, chosen.host_us, chosen.lost.read()),
             now_s=time.monotonic(),
             latest=_latest(members, chosen),
             members=members[:MAX_WORKERS_DRAWN],
@@ -127,7 +129,7 @@ def _descriptions(workers: Sequence[Worker], unobserved: Sequence[UnobservedEngi
     yield b'{"workers":['
     size = 0
     for index, worker in enumerate(workers):
-        with memory.claim(size + 8 * _DOCUMENT_BYTES, "the list of workers"):
+        with memory.claim(size + 4 * _DOCUMENT_BYTES, "the list of workers"):
             part = b"," * bool(index) + _encoded(worker.describe()).encode()
         size += len(part)
         yield part

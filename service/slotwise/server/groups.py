@@ -4,24 +4,41 @@ import itertools
 import threading
 import time
 import weakref
+from collections import defaultdict
+from dataclasses import dataclass, field
 
 from slotwise.planner.config import Config
 from slotwise.planner.counts import StepStats
+from slotwise.planner.layouts import layout_of
+from slotwise.stats.lost_time import LostTime
 from slotwise.stats.shapes import IDENTITY, ShapeHistogram
 from slotwise.stats.tally import Tally
+from slotwise.stats.timed_steps import Untimed, is_plausible
 from slotwise.views.activity import Activity
 
 MAX_RETIRED = 16
 WINDOW_S = 15 * 60
+MAX_MODELS = 32  # Each is a label on a hundred series. Those that come later share one.
+OTHER_MODELS = "(other)"
+
+
+@dataclass
+class ModelTotals:
+    tally: Tally = field(default_factory=Tally)
+    # Under "device", "host", and the names of an Estimate.
+    seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
 
 
 class Group:
     """The workers whose configs differ only in which worker they are."""
 
-    def __init__(self, number: int, config: Config) -> None:
+    def __init__(self, number: int, config: Config, model: str) -> None:
         self.number = number
+        self.model = model  # As a label.
         self.config = config
         self.shapes = ShapeHistogram(config)
+        self.lost = LostTime(layout_of(config), self.shapes.times)
+        self.host_us = 0
         self.members: weakref.WeakSet[object] = weakref.WeakSet()
         self.last_step_s = 0.0
         self.last_stats_id = 0  # Holding the stats themselves would keep their worker's state alive.
@@ -36,6 +53,14 @@ class Group:
             now = time.time()
             self.shapes.span = self.shapes.span[0] if self.shapes.span else now, now
 
+    def add_time(self, step: Untimed, device_us: int | None, host_us: int | None) -> None:
+        with self._lock:
+            if host_us and is_plausible(host_us):
+                self.host_us += host_us
+            if device_us:
+                self.shapes.times.add(step, device_us)
+                self.lost.add(step, device_us)
+
     def activity(self) -> Activity:
         with self._lock:
             return self._activity.copy()
@@ -44,9 +69,12 @@ class Group:
         with self._lock:
             return self._activity.tally.waste(self.config)["tokens"]
 
-    def add_totals_to(self, tally: Tally) -> None:
+    def add_totals_to(self, totals: ModelTotals) -> None:
         with self._lock:
-            tally.merge(self._activity.tally)
+            totals.tally.merge(self._activity.tally)
+            measured = {"device": self.shapes.times.microseconds / 1e6, "host": self.host_us / 1e6}
+            for name, seconds in (measured | self.lost.last.seconds).items():
+                totals.seconds[name] += seconds
 
 
 class Fleet:
@@ -56,14 +84,19 @@ class Fleet:
         self._lock = threading.Lock()
         self._numbers = itertools.count(1)
         self._groups: dict[tuple[object, ...], Group] = {}
-        self._forgotten = Tally()  # The steps of groups that are gone, so that no counter ever falls.
+        # For each model ever seen, the steps of its groups that are gone, so that no counter ever falls.
+        self._forgotten: dict[str, ModelTotals] = {}
 
     def join(self, config: Config, member: object) -> Group:
         settings = tuple(value for name, value in vars(config).items() if name not in IDENTITY)
         with self._lock:
             group = self._groups.get(settings)
             if group is None:
-                group = self._groups[settings] = Group(next(self._numbers), config)
+                has_room = config.model in self._forgotten or len(self._forgotten) < MAX_MODELS
+                group = self._groups[settings] = Group(
+                    next(self._numbers), config, config.model if has_room else OTHER_MODELS
+                )
+                self._forgotten.setdefault(group.model, ModelTotals())
             group.members.add(member)
             self._forget()
         return group
@@ -73,16 +106,19 @@ class Fleet:
             self._forget()
             return list(self._groups.values())
 
-    def totals(self) -> Tally:
-        """Of every step that any group has ever counted."""
-        tally = Tally()
+    def totals(self) -> dict[str, ModelTotals]:
+        """By model, of every step that any group has ever counted."""
+        for group in self.groups():
+            group.lost.read()  # It may fit a model, so not under the lock.
         with self._lock:
-            tally.merge(self._forgotten)
+            totals = {model: ModelTotals(seconds=gone.seconds.copy()) for model, gone in self._forgotten.items()}
+            for model, gone in self._forgotten.items():
+                totals[model].tally.merge(gone.tally)
             for group in self._groups.values():
-                group.add_totals_to(tally)
-        return tally
+                group.add_totals_to(totals[group.model])
+        return totals
 
     def _forget(self) -> None:
         retired = [(settings, group) for settings, group in self._groups.items() if not group.members]
-        for settings, _ in sorted(retired, key=lambda each: each[1].last_step_s)[:-MAX_RETIRED]:
-            self._groups.pop(settings).add_totals_to(self._forgotten)
+        for settings, group in sorted(retired, key=lambda each: each[1].last_step_s)[:-MAX_RETIRED]:
+            self._groups.pop(settings).add_totals_to(self._forgotten[group.model])

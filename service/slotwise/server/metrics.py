@@ -4,7 +4,7 @@ import copy
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from itertools import accumulate
+from typing import get_args
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -13,8 +13,10 @@ from slotwise.planner.config import Config
 from slotwise.planner.counts import StepStats
 from slotwise.server.fault_log import FaultLog
 from slotwise.server.groups import Fleet, Group
+from slotwise.server.load_series import add_histogram, load_series
 from slotwise.server.unobserved import REASONS
 from slotwise.stats.tally import Histogram
+from slotwise.stats.timed_steps import Result
 
 _PLANNING_BOUNDS_S = (10e-6, 20e-6, 35e-6, 50e-6, 75e-6, 100e-6, 150e-6, 250e-6, 500e-6, 1e-3, 2.5e-3, 10e-3, 0.1)
 _MAX_ENGINES = 1024
@@ -52,9 +54,10 @@ class Metrics(Collector):
         self._waited_s = 0.0
         self._observed = dict.fromkeys(("counted", "dropped", "refused"), 0)
         self._samples = dict.fromkeys(("matched", "differed", "faulty", "skipped"), 0)
+        self._timed = dict.fromkeys(get_args(Result), 0)
         self._mismatches = 0
         self._prepared = {"slotwise": 0, "engine": 0}
-        self.bucket_sets: list[tuple[str, str]] = []  # Each attached worker's hash and layout.
+        self.bucket_sets: list[tuple[str, str, str]] = []  # Each attached worker's hash, layout and model.
         self.unobserved_reasons: list[str] = []  # One for each engine that is not observed.
 
     def add_step(self, config: Config, number: int, stats: StepStats, seconds: float | None, group: Group) -> None:
@@ -89,6 +92,10 @@ class Metrics(Collector):
             self._prepared["slotwise"] += by_slotwise
             self._prepared["engine"] += by_engine
 
+    def add_timed(self, result: Result) -> None:
+        with self._lock:
+            self._timed[result] += 1
+
     def add_sample(self, result: str) -> None:
         with self._lock:
             self._samples[result] += 1
@@ -98,30 +105,13 @@ class Metrics(Collector):
             self._mismatches += 1
 
     def collect(self) -> Iterator[Metric]:
-        tally = self.fleet.totals()
+        yield from load_series(self.fleet)
         with self._lock:
             planning, observed, samples = copy.deepcopy((self._planning, self._observed, self._samples))
-        yield counter("steps", "Steps that ran requests.", "composition", tally.steps)
-        yield counter("tokens", "Real tokens.", "phase", tally.tokens)
-        yield counter("padding_tokens", "Padding tokens.", "cause", tally.padding_tokens)
-        yield counter("kv_blocks", "KV blocks that attention reads.", "phase", tally.kv_blocks)
-        yield counter("padding_kv_blocks", "Padding in lists of KV blocks.", "phase", tally.padding_kv_blocks)
-        yield counter("bucket_misses", "Batches that no warmed bucket covers.", "phase", tally.bucket_misses)
-        yield CounterMetricFamily("slotwise_over_budget", "Prefill batches above the memory budget.", tally.over_budget)
-        passes = CounterMetricFamily("slotwise_forward_passes", "Batches.", labels=["graph_mode", "reason"])
-        for (graph_mode, reason), count in tally.forward_passes.items():
-            passes.add_metric([graph_mode, reason or "none"], count)
-        yield passes
-        yield CounterMetricFamily(
-            "slotwise_decodes_without_graph", "Decode steps that ran without a graph.", tally.decodes_without_graph
-        )
-        yield CounterMetricFamily("slotwise_reorder_swaps", "Row swaps.", tally.swaps)
-        yield _histogram("batch_rows", "Requests per batch.", tally.batch_rows)
-        yield _histogram("batch_tokens", "Real tokens per batch.", tally.batch_tokens)
-        yield _histogram(
-            "padding_ratio", "Padding divided by real plus padding tokens, per batch.", tally.padding_ratio
-        )
-        yield _histogram("planning_seconds", "Time to plan a step, without the transport.", planning)
+        family = HistogramMetricFamily("slotwise_planning_seconds", "Time to plan a step, without the transport.")
+        add_histogram(family, [], planning)
+        yield family
+        yield counter("step_times", "Times that workers reported.", "result", dict(self._timed))
         yield counter("cache_faults", "Faults that would corrupt the KV cache, or have.", "kind", self.faults.totals())
         yield CounterMetricFamily("slotwise_refusals", "Configs, steps and messages refused.", self._refusals)
         yield CounterMetricFamily("slotwise_resyncs", "Times that a worker sent its whole state.", self._resyncs)
@@ -143,7 +133,9 @@ class Metrics(Collector):
         for cause in REASONS:
             unobserved.add_metric([cause], self.unobserved_reasons.count(cause))
         yield unobserved
-        info = GaugeMetricFamily("slotwise_bucket_set_info", "Shapes that workers warm.", labels=["hash", "layout"])
+        info = GaugeMetricFamily(
+            "slotwise_bucket_set_info", "Shapes that workers warm.", labels=["hash", "layout", "model"]
+        )
         for labels in sorted(set(self.bucket_sets)):
             info.add_metric(labels, 1)
         yield info
@@ -162,9 +154,3 @@ def counter(name: str, description: str, label: str, totals: Mapping[str, int]) 
     for value, total in totals.items():
         family.add_metric([value], total)
     return family
-
-
-def _histogram(name: str, description: str, histogram: Histogram) -> Metric:
-    bounds = [*(str(float(bound)) for bound in histogram.bounds), "+Inf"]
-    buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
-    return HistogramMetricFamily(f"slotwise_{name}", description, buckets=buckets, sum_value=histogram.total)

@@ -103,8 +103,9 @@ class Observation(Worker):
                 self._count_sample("skipped")
         expected = plan.stats()
         stats, is_match = layout.as_executed(expected, executed)
-        executed_json = layout.executed_passes.dump_json(executed) if executed and self._recording else b""
-        self._count(note.number, delta, stats, None, executed_json)
+        self._count(note.number, stats, None)
+        self._timing.take(note.times, note.warm_up)
+        self._end_step(note.number, delta, executed)
         if stats.passes:
             self._sinks.metrics.add_prepared(note.is_planned, not note.is_planned)
         if not is_match:

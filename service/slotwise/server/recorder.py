@@ -34,7 +34,7 @@ _RETRY_S = 1
 
 
 class Recorder(SideProcess):
-    """A step's outcome is the JSON of any passes that an engine says it ran."""
+    """A step's outcome is the JSON of its further keys: what an engine says it ran, and any times."""
 
     def __init__(self, path: Path, max_bytes: int, memory: Memory, log_format: LogFormat) -> None:
         self._path = path
@@ -81,6 +81,7 @@ class _Follower:
         self._steps = StepReader(self._pipeline.layout, snapshot)
         self._file: Path | None = None
         self._prompts: dict[str, int] = {}  # As last given.
+        self._warm_up: object = None
         self._failed_at: float | None = None
 
     def take(self, step: bytes, outcome: bytes) -> bool:
@@ -89,7 +90,7 @@ class _Follower:
             self._prompts.pop(req_id, None)
         for request in fields["requests"]:
             self._shorten(request)
-        is_written = self._write(to_json(fields | {"ran": parse_json(outcome)} if outcome else fields) + b"\n")
+        is_written = self._write(fields | parse_json(outcome or b"{}"))
         delta = self._pipeline.resolve(Step.from_dict(fields))
         self._claims.planning(lambda: self._pipeline.plan(delta, despite_faults=True))
         self._claims.release()
@@ -100,12 +101,15 @@ class _Follower:
         if self._file:
             self._folder.close(self._file)
 
-    def _write(self, line: bytes) -> bool:
+    def _write(self, fields: dict[str, Any]) -> bool:
         if self._failed_at is not None and time.monotonic() < self._failed_at + _RETRY_S:
             return False
+        # A file needs the warm-up only once.
+        is_known, self._warm_up = fields.get("warm_up") == self._warm_up, fields.get("warm_up")
+        line = to_json(fields, exclude={"warm_up"} if is_known else None) + b"\n"
         try:
             if self._file is None or not self._folder.append(self._file, line):
-                self._file = self._folder.create(self._worker_id, self._header() + line)
+                self._file = self._folder.create(self._worker_id, self._header() + to_json(fields) + b"\n")
         except OSError as error:
             if self._failed_at is None:
                 logger.warning("worker %d: steps are not being recorded: %s", self._worker_id, error.strerror or error)

@@ -130,7 +130,7 @@ class Service:
         with self._lock:
             yield
             self.metrics.bucket_sets = [
-                (each.shapes_hash, each.pipeline.layout.name) for each in self._workers.values()
+                (each.shapes_hash, each.pipeline.layout.name, each.group.model) for each in self._workers.values()
             ]
             self.metrics.unobserved_reasons = [each.reason for each in self._unobserved]
             self.debug.unobserved = tuple(self._unobserved)

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
+from pydantic_core import to_json
+
 from slotwise.planner.cache_faults import CacheFault
 from slotwise.planner.config import Config
 from slotwise.planner.core import Pipeline
@@ -19,6 +21,7 @@ from slotwise.server.fault_log import Fault
 from slotwise.server.memory import Memory
 from slotwise.server.metrics import Metrics
 from slotwise.server.side_process import Feed
+from slotwise.server.timing import Timing
 from slotwise.stats.shapes import shapes_hash
 from slotwise.v1 import planner_pb2 as pb
 from slotwise.wire.refusals import to_refusal
@@ -54,6 +57,7 @@ class Worker:
         self.latest: StepStats | None = None  # Its last step that ran a pass.
         self._sinks = sinks
         self.group = sinks.metrics.fleet.join(config, self)
+        self._timing = Timing(self.pipeline.layout, self.group, sinks.metrics)
         self.is_copy = config.engine_id and (config.rank or config.cp_rank)  # An engine's ranks have the same steps.
         self._recording = Feed(sinks.recorder, worker_id, config) if sinks.recorder and not self.is_copy else None
 
@@ -104,12 +108,15 @@ class Worker:
             "last_plans": [],
         }
 
-    def _count(
-        self, number: int, step: Any, stats: StepStats, seconds: float | None, executed_json: bytes = b""
-    ) -> None:
+    def _count(self, number: int, stats: StepStats, seconds: float | None) -> None:
         self._sinks.metrics.add_step(self.config, number, stats, seconds, self.group)
         if stats.passes:
             self.latest = stats
+            if not self.is_copy:
+                self._timing.waiting.add(number, stats)
+
+    def _end_step(self, number: int, step: Any, executed: list[Any]) -> None:
         if self._recording:
-            self._recording.offer(bytes(step), executed_json, self.pipeline.state)
+            more = self._timing.for_recording(number) | ({"ran": executed} if executed else {})
+            self._recording.offer(bytes(step), to_json(more) if more else b"", self.pipeline.state)
         self.num_counted += 1

@@ -1,4 +1,4 @@
-"""How often each shape was needed. It is all that tuning has to know of a load."""
+"""How often each shape was needed, and how long steps took. It is all that tuning has to know of a load."""
 
 import hashlib
 import json
@@ -14,6 +14,7 @@ from slotwise.planner.errors import ConfigError, FileError, brief, first_problem
 from slotwise.planner.layouts import layout_of
 from slotwise.planner.settings.bucketing import Bucket, as_merged, ceil_div
 from slotwise.planner.settings.schema import Natural, Positive
+from slotwise.stats.step_times import MAX_SAMPLES, StepTimes, StoredTimes
 
 VERSION = 2
 MAX_CELLS = 4096  # For each kind of pass.
@@ -40,7 +41,8 @@ class Cell(NamedTuple):
 class ShapeHistogram:
     """Exact until a kind has `max_cells` needs, and then ever coarser. One thread may add while others read."""
 
-    def __init__(self, config: Config, max_cells: int = MAX_CELLS) -> None:
+    def __init__(self, config: Config, max_cells: int = MAX_CELLS, max_samples: int = MAX_SAMPLES) -> None:
+        self.times = StepTimes(max_samples)
         self.config = config
         self.steps = 0
         self.span: tuple[float, float] | None = None  # When a sidecar saw the first and the last step, in Unix time.
@@ -61,6 +63,7 @@ class ShapeHistogram:
     def merge(self, other: "ShapeHistogram", kinds: Iterable[str] = ()) -> None:
         """`other` must have the same layout. With `kinds`, only those are taken."""
         self.steps += other.steps
+        self.times.merge(other.times)
         for cause in self.fixed_padding:
             self.fixed_padding[cause] += other.fixed_padding.get(cause, 0)
         if spans := [span for span in (self.span, other.span) if span]:
@@ -82,6 +85,7 @@ class ShapeHistogram:
             "span": self.span,
             "workers": self.num_workers,
             "fixed_padding": dict(self.fixed_padding),
+            "times": self.times.to_dict(),
             "columns": list(Cell._fields),
             "needs": {kind: [list(cell) for cell in self.cells(kind)] for kind in self._tables},
         }
@@ -98,6 +102,7 @@ class ShapeHistogram:
         except ConfigError as error:
             raise FileError(f"config: {error}") from None
         histogram.steps, histogram.span, histogram.num_workers = stored.steps, stored.span, stored.workers
+        histogram.times = StepTimes.from_stored(stored.times)
         histogram.fixed_padding = {cause: stored.fixed_padding.get(cause, 0) for cause in histogram.fixed_padding}
         for kind, rows in stored.needs.items():
             if kind not in histogram._tables:
@@ -189,7 +194,8 @@ class _Table:
 class _Stored(BaseModel):
     config: dict[str, Any]
     steps: _Total
-    # Version 1 has none of the next three.
+    # Version 1 has none of the next four.
+    times: StoredTimes = StoredTimes()
     span: tuple[_Moment, _Moment] | None = None
     workers: _Total = 0
     fixed_padding: dict[str, _Total] = {}

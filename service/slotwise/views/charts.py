@@ -33,6 +33,14 @@ def percent(share: float) -> str:
     return "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}" if share else "0%"
 
 
+def duration(seconds: float) -> str:
+    if 0 < seconds < 1:
+        return f"{1000 * seconds:.3g} ms" if seconds < 0.1 else f"{1000 * seconds:.0f} ms"
+    if seconds < 120:
+        return f"{seconds:.1f} s" if 0 < seconds < 10 else f"{seconds:.0f} s"
+    return f"{seconds / 60:,.0f} min" if seconds < 3 * 3600 else f"{seconds / 3600:,.1f} h"
+
+
 def round_step(span: float, most: int = 4) -> float:
     """The smallest round step that crosses `span` in at most `most`."""
     power: float = 10 ** math.floor(math.log10(span / most))

@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from slotwise.views import picture, summary
 from slotwise.views.activity import Activity
-from slotwise.views.charts import line_chart, percent
+from slotwise.views.charts import duration, line_chart, percent
 from slotwise.views.history import history_of
 from slotwise.views.usage import usage_of
 
@@ -44,7 +44,7 @@ TEMPLATES = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-TEMPLATES.filters.update(number="{:,}".format, percent=percent, text=_text, counted=counted)
+TEMPLATES.filters.update(number="{:,}".format, percent=percent, duration=duration, text=_text, counted=counted)
 TEMPLATES.globals.update(
     STYLE=_STYLE,
     SCRIPT=_SCRIPT,

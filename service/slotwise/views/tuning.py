@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from slotwise.views.charts import duration
+
 Report = Mapping[str, Any]  # What `slotwise tune --json` prints.
 
 _LABELS = {
@@ -75,7 +77,10 @@ def comparison(report: Report) -> dict[str, list[tuple[str, str, str]]]:
         "Waste": rows("waste", "{:.2%}".format),
         "Padding tokens by cause": rows("padding_tokens", "{:,}".format),
         "Passes": [row("all", "passes"), row("without a graph", "without_graph"), *at_risk],
-        "Shapes": [*rows("shapes", "{:,}".format), row("estimated warm-up", "warm_up_s", duration)],
+        "Shapes": [
+            *rows("shapes", "{:,}".format),
+            row("warm-up" if report["is_warm_up_measured"] else "assumed warm-up", "warm_up_s", duration),
+        ],
         **memory,
         "Worst padding of any load": rows("worst_padding", lambda worst: f"{worst['factor']:,.1f}x"),
     }
@@ -98,9 +103,3 @@ def curve_table(report: Report) -> list[list[str]]:
 
 def _curve_names(report: Report) -> list[str]:
     return [name for name in report["after"]["waste"] if name != "tokens"] or ["tokens"]
-
-
-def duration(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:,.0f} s"
-    return f"{seconds / 60:,.0f} min" if seconds < 3 * 3600 else f"{seconds / 3600:,.1f} h"

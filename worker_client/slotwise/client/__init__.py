@@ -6,6 +6,7 @@ Importing this loads neither torch nor Numba.
 from slotwise.client.config import Config
 from slotwise.client.gaudi_env import read_gaudi_env
 from slotwise.client.planner import PendingPlan, Planner, connect
+from slotwise.client.timer import StepTimer
 from slotwise.planner.cache_faults import CacheFault, CacheFaultError
 from slotwise.planner.counts import PHASES
 from slotwise.planner.errors import (
@@ -52,6 +53,7 @@ __all__ = [
     "StalePlanError",
     "Step",
     "StepError",
+    "StepTimer",
     "UnavailableError",
     "VerificationError",
     "Verifier",

@@ -1,6 +1,7 @@
 """`connect`, and the planner that it returns."""
 
 import logging
+from numbers import Integral, Real
 from typing import Any, Literal
 
 import grpc
@@ -8,6 +9,7 @@ import grpc
 from slotwise.client import forks
 from slotwise.client.call import endpoint_at
 from slotwise.client.callers import Callers
+from slotwise.client.timer import microseconds
 from slotwise.planner.config import Config
 from slotwise.planner.core import Pipeline
 from slotwise.planner.errors import ConfigError, MisuseError, SlotwiseError, StepError, UnavailableError, brief
@@ -126,6 +128,23 @@ class Planner:
             self._callers.leave(not isinstance(error, SlotwiseError))
             raise
 
+    def report_time(self, number: int, seconds: float | None, host_seconds: float | None = None) -> None:
+        """Say how long the step of plan `number` took on the device. It may come up to 1,000 steps late."""
+        if not (type(number) is int or isinstance(number, Integral)) or not 0 <= number < 2**62:
+            raise StepError(f"must be a plan's number, not {brief(number)}", "number")
+        timed = int(number), _microseconds(seconds, "seconds"), _microseconds(host_seconds, "host_seconds")
+        if self._sidecar:
+            self._sidecar.feedback.times.append(timed)
+
+    def report_warm_up(self, seconds: float, memory_bytes: int | None = None) -> None:
+        """Say what capturing or compiling all shapes took. It is sent with the times of the steps."""
+        if (took := _microseconds(seconds, "seconds")) is None or took < 0:
+            raise StepError(f"must be from 0 to a million, not {brief(seconds)}", "seconds")
+        if memory_bytes is not None and not (isinstance(memory_bytes, Integral) and 0 <= memory_bytes < 2**62):
+            raise StepError(f"must be a number of bytes, not {brief(memory_bytes)}", "memory_bytes")
+        if self._sidecar:
+            self._sidecar.feedback.warm_up = took, None if memory_bytes is None else int(memory_bytes)
+
     def fixed_row(self, req_id: str) -> int:
         """The row that a request holds from its first plan until it finishes."""
         return self._local.fixed_rows.row(req_id)
@@ -225,6 +244,12 @@ class Planner:
             self._sidecar.start_afresh()
         if (pending := self._pending) is not None and pending._delta is not None and pending._outcome is None:
             pending._is_sent, pending._outcome = False, self._local.recover(pending._delta)
+
+
+def _microseconds(seconds: Any, field: str) -> int | None:
+    if seconds is not None and type(seconds) is not float and not isinstance(seconds, Real):
+        raise StepError(f"must be a number or None, not {brief(seconds)}", field)
+    return microseconds(None if seconds is None else float(seconds))
 
 
 class PendingPlan:

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from slotwise.client import Batch, ConfigError, Planner, Step, StepError
+from slotwise.client import Batch, ConfigError, Planner, Step, StepError, StepTimer
 from slotwise.client.buffers import TorchBuffers
 from slotwise.paged.attention import Span, decode_spans, flat_spans, paged_attention, prefill_spans
+from slotwise.paged.graphs import Capture, GraphRunner, cuda_capture
 from slotwise.paged.model import PagedModel
 
 # From a request's id, the new token's position and its logits, to the token.
@@ -21,7 +22,10 @@ def greedy(req_id: str, position: int, logits: torch.Tensor) -> int:
 class PagedWorker:
     """Holds what Slotwise never sees: the token ids and the KV cache."""
 
-    def __init__(self, model: PagedModel, planner: Planner, sample: Sample = greedy) -> None:
+    def __init__(
+        self, model: PagedModel, planner: Planner, sample: Sample = greedy, capture: Capture | None = None
+    ) -> None:
+        """On a GPU, flat batches run in CUDA graphs. `capture` stands in for those on another device."""
         config = planner.config
         _require_support(model, planner)
         self.model, self.planner, self._sample = model, planner, sample
@@ -33,21 +37,33 @@ class PagedWorker:
         blocks = (config.num_blocks + 1) * group.kernel_blocks_per_block
         shape = model.num_layers, blocks, self._block_size, 2, model.num_kv_heads, model.head_size
         self.kv_cache = torch.zeros(shape, device=model.device)
+        self._timer, self._graphs = StepTimer(model.device), None
+        if config.capture_sizes and (capture or model.device.type == "cuda"):
+            self._graphs = GraphRunner(model, config, self.kv_cache, capture or cuda_capture(model.device))
+            planner.report_warm_up(*self._graphs.warm_up)
 
     def execute(self, step: Step, prompts: Mapping[str, Sequence[int]]) -> dict[str, int]:
         """`prompts` has the tokens of the requests that are new. Returns the next token of each that has one."""
         for req_id, tokens in prompts.items():
             self.check_prompt(tokens, "prompt", req_id)
+        for timed in self._timer.finished():
+            self.planner.report_time(*timed)
         plan = self.planner.plan(step)
         for req_id, tokens in prompts.items():
             self._token_ids[self.planner.fixed_row(req_id), : len(tokens)] = torch.tensor(tokens)
         sampled: dict[str, int] = {}
         for batch in plan.batches:
+            if batch is plan.batches[0]:
+                self._timer.start()
             tensors = self._buffers.load(batch)
             sampled |= self._keep_samples(batch, tensors, self._forward(batch, tensors))
+        self._timer.stop(plan.number)
         return sampled
 
     def _forward(self, batch: Any, tensors: Any) -> torch.Tensor:
+        input_ids = self._token_ids.view(-1)[tensors.token_indices]
+        if self._graphs:
+            return self._graphs.forward(batch, tensors, input_ids)
         if batch.has_block_table:
             on_host = flat_spans(tensors, batch.num_reqs, self._block_size)
         elif batch.phase == "prefill":
@@ -62,7 +78,6 @@ class PagedWorker:
         def attend(layer: int, query: torch.Tensor, key_value: torch.Tensor, scale: float | None) -> torch.Tensor:
             return paged_attention(query, key_value, scale, self.kv_cache[layer], slots, spans)
 
-        input_ids = self._token_ids.view(-1)[tensors.token_indices]
         positions = tensors.positions.clamp(min=0)  # A padded prefill pads them with -1.
         return self.model.forward(input_ids, positions, tensors.logits_indices, attend)
 

@@ -36,6 +36,10 @@ class Attached:
         if self._observer:
             self._observer.before_step(scheduler_output)
 
+    def after_step(self) -> None:
+        if self._observer:
+            self._observer.after_step()
+
     def close(self, wait: bool) -> None:
         if self._observer:
             self._observer.close(wait)

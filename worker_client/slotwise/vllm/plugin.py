@@ -44,12 +44,15 @@ def register() -> None:
 
 def _hook_workers(drive: str, observe: str) -> bool:
     from slotwise.vllm.adapter.hooks import hook_workers, worker_and_runner
+    from slotwise.vllm.adapter.warm_up import measure_warm_up
     from slotwise.vllm.attached import Attached, prepare_to_drive
 
     def on_start(wrapper: Any) -> None:
         # Not as the plugin loads. From 0.31, `vllm serve` loads plugins before it sets up logging, which loses
         # the line, and a forked process does not load them again.
         logger.info("Slotwise is loaded, and waits for a worker's first step")
+        with suppress(Exception):
+            measure_warm_up(worker_and_runner(wrapper)[0])
         if drive:
             prepare_to_drive(worker_and_runner(wrapper)[0])
 
@@ -63,17 +66,21 @@ def _hook_workers(drive: str, observe: str) -> bool:
             own.update(slotwise_attached=attached, slotwise_runner=runner)
         attached.before_step(scheduler_output)
 
+    def after_step(wrapper: Any) -> None:
+        if attached := vars(wrapper).get("slotwise_attached"):
+            attached.after_step()
+
     def on_shutdown(wrapper: Any) -> None:
         if attached := vars(wrapper).pop("slotwise_attached", None):
             attached.close(wait=True)
 
-    return hook_workers(on_start, before_step, on_shutdown)
+    return hook_workers(on_start, before_step, after_step, on_shutdown)
 
 
 def _reach_ray() -> None:
     from slotwise.vllm.adapter.hooks import pass_on_through_ray, ray_bypasses_hooks
 
-    pass_on_through_ray(*_VARIABLES, "SLOTWISE_PREFILL_", "SLOTWISE_TLS_")
+    pass_on_through_ray(*_VARIABLES, "SLOTWISE_DEVICE_", "SLOTWISE_PREFILL_", "SLOTWISE_TLS_")
     if ray_bypasses_hooks():
         logger.warning("Slotwise sees no step of Ray's older executor; unset VLLM_USE_RAY_V2_EXECUTOR_BACKEND")
 

@@ -10,7 +10,7 @@ from slotwise.analysis.tuning.fitted_for import fitted_for
 from slotwise.analysis.tuning.tuners import tuner_of
 from slotwise.planner.config import Config
 from slotwise.stats.shapes import ShapeHistogram, shapes_hash
-from slotwise.views.tuning import duration
+from slotwise.views.charts import duration
 
 # What a fit depends on under another name than the setting's own, or only through other settings.
 _SET_BY = {"block_size": "kv_groups", "slice_size": "bucketing"}

@@ -6,8 +6,12 @@ from functools import cache
 from itertools import product
 from typing import Any
 
+import numpy as np
+
 from slotwise.analysis.tuning.buckets import fit_decode_buckets, fit_prompt_buckets
 from slotwise.analysis.tuning.interface import MIN_PASSES, Case, Lists, Options, Shapes, Tuner
+from slotwise.analysis.tuning.placement import Grid
+from slotwise.analysis.tuning.prices import padded_passes
 from slotwise.analysis.tuning.reach import Reach, bias_entries, listed_decodes, uncompiled_settings, warmed_prompts
 from slotwise.planner.config import Config
 from slotwise.planner.counts import DECODE, PREFILL, Counts
@@ -64,7 +68,7 @@ class BucketTuner(Tuner):
         listed = {"prompt_buckets": list(present["prompt_buckets"]), "decode_buckets": listed_decodes(self.config)}
         kept = {name: each for name, each in listed.items() if each and (passes[name] < MIN_PASSES or name in unsafe)}
         fits = {"prompt_buckets": fit_prompt_buckets, "decode_buckets": fit_decode_buckets}
-        limits = options.no_graph_cost, options.allow_larger_buckets
+        limits = options.prices, options.allow_larger_buckets
         return Lists(passes, kept, lambda name, budget: fits[name](load, budget, *limits), unsafe)
 
     def as_loaded(self, shapes: Shapes) -> dict[str, Any]:
@@ -105,6 +109,18 @@ class BucketTuner(Tuner):
             "largest_bias_bytes": max(biases, default=0),
             "largest_decode_blocks": max((blocks for _, _, blocks in config.decode_buckets), default=0),
         }
+
+    def passes_of(self, load: ShapeHistogram) -> tuple[Grid, Grid]:
+        look_up, settings, counts, passes = lookup_of(self.config), padded_settings_of(self.config), [], []
+        for kind in layout_of(self.config).pass_kinds:
+            cells, is_decode = load.cells(kind), kind != "prefill"
+            shapes = [look_up(kind, cell[:3], ceil_div(cell.real_blocks, cell.passes))[0] for cell in cells]
+            is_bypassed = [bool(why_bypass(settings, shape, is_decode)) for shape in shapes]
+            counts += [cell.passes for cell in cells]
+            passes.append(
+                padded_passes(is_decode, is_bypassed, np.reshape(shapes, (-1, 3)).T, settings.context_block_size)
+            )
+        return np.array(counts), np.concatenate(passes)
 
     def objections(self, before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[str]:
         was, now = (sum(each["padding_tokens"].values()) for each in (before, after))

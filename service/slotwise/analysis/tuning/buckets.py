@@ -11,6 +11,7 @@ from slotwise.analysis.tuning.chains import best_chains
 from slotwise.analysis.tuning.demand import DECODES, PROMPTS, demand
 from slotwise.analysis.tuning.ladder import finest_ladder
 from slotwise.analysis.tuning.placement import Grid, Plane, place
+from slotwise.analysis.tuning.prices import Prices
 from slotwise.analysis.tuning.reach import Reach
 from slotwise.planner.config import Config
 from slotwise.planner.layouts.padded.buckets.warmed import usable_decode_buckets, usable_prompt_buckets
@@ -26,7 +27,7 @@ _STEPS_PER_OCTAVE = 16
 _NUM_COMMON_VALUES = 24  # So many of the commonest needs are candidates as they are, so a steady load fits exactly.
 
 
-def fit_prompt_buckets(load: ShapeHistogram, budget: int, no_graph_cost: int, may_grow: bool = False) -> list[Bucket]:
+def fit_prompt_buckets(load: ShapeHistogram, budget: int, prices: Prices, may_grow: bool = False) -> list[Bucket]:
     config, reach, cells = load.config, Reach(load.config, may_grow), load.cells("prefill")
     ladder, unit = finest_ladder(partial(prompt_ladder, reach), budget), reach.query_unit
     singles = [cell for cell in cells if cell.rows == 1]
@@ -49,18 +50,18 @@ def fit_prompt_buckets(load: ShapeHistogram, budget: int, no_graph_cost: int, ma
         is_kept = query > 1 and bool(usable_prompt_buckets([bucket], config.capacity, config.bucketing))
         return is_warmed and is_kept and blocks <= reach.affordable_context(rows, query)
 
-    alone = _Lattice(config, [1], queries, contexts, singles, no_graph_cost)
+    alone = _Lattice(config, [1], queries, contexts, singles, prices)
     _, query, blocks = alone.shapes
     possible = blocks <= np.array([[reach.context_blocks(below + 1)] for below in [0, *queries[:-1]]])
-    floors = np.stack([query, query / reach.block_size])
-    weights = demand(PROMPTS, queries, contexts, alone.passes, np.stack([query, blocks]), possible, floors)
-    weights[1] *= CONTEXT_WEIGHT
+    floors = alone.reals(query, query / reach.block_size)
+    weights = demand(PROMPTS, queries, contexts, alone.passes, alone.reals(query, blocks), possible, floors)
+    weights[1] *= 1 if prices.model else CONTEXT_WEIGHT
     lattices = [(alone, alone.plane(weights, ladder, is_usable))]
     if reach.group_rows > 1:
         rows = _axis(2, reach.group_rows, 1, groups, 0, (bucket[0] for bucket in ladder if bucket[0] > 1))
-        shared = _Lattice(config, rows, queries, [0], groups, no_graph_cost)
+        shared = _Lattice(config, rows, queries, [0], groups, prices)
         tokens = shared.shapes[0] * shared.shapes[1]
-        reals = np.stack([tokens, 0 * tokens])
+        reals = shared.reals(tokens, 0 * tokens)
         weights = demand(
             PROMPTS, rows, queries, shared.passes, reals, tokens <= config.max_num_batched_tokens, reals + 1
         )
@@ -70,7 +71,7 @@ def fit_prompt_buckets(load: ShapeHistogram, budget: int, no_graph_cost: int, ma
     return sorted(ladder.union(*(lattice.buckets(plane) for lattice, plane in lattices)))
 
 
-def fit_decode_buckets(load: ShapeHistogram, budget: int, no_graph_cost: int, may_grow: bool = False) -> list[Bucket]:
+def fit_decode_buckets(load: ShapeHistogram, budget: int, prices: Prices, may_grow: bool = False) -> list[Bucket]:
     """As they stand in a bucket file. The budget also counts those that the device adds for drafts."""
     config, reach, per_request = load.config, Reach(load.config, may_grow), load.config.decode_query_len
     cells = load.cells("decode") + [
@@ -91,13 +92,13 @@ def fit_decode_buckets(load: ShapeHistogram, budget: int, no_graph_cost: int, ma
         ladder = finest_ladder(partial(decode_ladder, reach), num_seeds // 2)  # Drift stands in for more rungs.
     counts = _axis(1, most_rows, 1, cells, 0, (bucket[0] for bucket in ladder))
     totals = _axis(1, max(bucket[2] for bucket in ladder), 1, cells, 2, (bucket[2] for bucket in ladder))
-    lattice = _Lattice(config, counts, [1], totals, cells, no_graph_cost)
+    lattice = _Lattice(config, counts, [1], totals, cells, prices)
     rows, _, blocks = lattice.shapes
     possible = (rows <= blocks) & (blocks <= np.array([[reach.decode_blocks(count)] for count in counts.tolist()]))
-    reals = np.stack([rows, blocks])
+    reals = lattice.reals(rows, blocks)
     weights = demand(DECODES, counts, totals, lattice.passes, reals, possible, reals)
     if config.contiguous_pa and not keeps_rows:
-        ladder = set(lattice.at(best_chains(weights, counts, totals, num_seeds)))
+        ladder = set(lattice.at(best_chains(weights, lattice.sizes[0, :, 0], lattice.sizes[1, 0], num_seeds)))
     tops = {rows: blocks for rows, _, blocks in sorted(ladder)}
 
     def is_usable(bucket: Bucket) -> bool:
@@ -124,9 +125,9 @@ class _Lattice:
         queries: Sequence[int] | Grid,
         blocks: Sequence[int] | Grid,
         cells: list[Cell],
-        no_graph_cost: int,
+        prices: Prices,
     ) -> None:
-        self._config, self._no_graph_cost = config, no_graph_cost
+        self._config, self._is_timed = config, prices.model is not None
         axes = rows, queries, blocks
         size = [len(axis) for axis in axes if isinstance(axis, np.ndarray)]
         self.shapes = np.stack(np.meshgrid(*axes, indexing="ij")).reshape(3, *size)
@@ -136,17 +137,19 @@ class _Lattice:
         passes = np.zeros([len(axis) for axis in axes])
         np.add.at(passes, tuple(at), needs[Cell._fields.index("passes")])
         self.passes = passes.reshape(size)
+        settings, is_decode = padded_settings_of(config), bool(self.shapes[1].max() == 1)
+        is_bypassed = self._where(lambda bucket: bool(why_bypass(settings, bucket, is_decode)))
+        self.sizes = prices.of_buckets(is_decode, is_bypassed, self.shapes, settings.context_block_size)
+        if settings.memory_budget and not is_decode:  # Such a pass may fail, so it costs as much as a whole step.
+            whole_step = self.sizes[0].max() if self._is_timed else settings.max_num_batched_tokens
+            self.sizes[0] += whole_step * self._where(lambda bucket: is_over_budget(settings, *bucket))
+
+    def reals(self, *counted: Grid) -> Grid:
+        """What each term's padding is held against. Counts each have their own whole, whereas times have one."""
+        return np.stack([self.sizes.sum(0)] * 2 if self._is_timed else counted)
 
     def plane(self, weights: Grid, ladder: set[Bucket], is_usable: Callable[[Bucket], bool]) -> Plane:
-        rows, query, blocks = self.shapes
-        is_decode = bool(query.max() == 1)
-        settings = padded_settings_of(self._config)
-        bypassed = self._where(lambda bucket: bool(why_bypass(settings, bucket, is_decode)))
-        tokens = rows * query + self._no_graph_cost * bypassed
-        if settings.memory_budget and not is_decode:  # Such a pass may fail, so it costs as much as a whole step.
-            tokens += settings.max_num_batched_tokens * self._where(lambda bucket: is_over_budget(settings, *bucket))
-        sizes = np.stack([tokens, blocks]).astype(float)
-        return Plane(weights, sizes, self._where(is_usable), self._where(ladder.__contains__))
+        return Plane(weights, self.sizes, self._where(is_usable), self._where(ladder.__contains__))
 
     def buckets(self, plane: Plane) -> list[Bucket]:
         return self.at(plane.chosen)

@@ -7,9 +7,11 @@ import numpy as np
 
 from slotwise.analysis.tuning.ladder import finest_ladder, rungs
 from slotwise.analysis.tuning.placement import Grid
+from slotwise.analysis.tuning.prices import Prices
 from slotwise.planner.config import Config
 from slotwise.planner.layouts.flat.dispatcher import Dispatcher
 from slotwise.planner.layouts.flat.graph_lists import rounds_to_decodes
+from slotwise.planner.shape import EAGER, FULL, PIECEWISE
 from slotwise.stats.shapes import ShapeHistogram
 
 
@@ -28,7 +30,7 @@ def capture_ladder(config: Config, budget: int, max_size: int | None = None) -> 
     return finest_ladder(lambda ratio: {*rungs(1, rules.top, ratio, rules.unit), rules.fullest_decode} - {0}, budget)
 
 
-def fit_capture_sizes(load: ShapeHistogram, budget: int, no_graph_cost: int, max_size: int | None = None) -> list[int]:
+def fit_capture_sizes(load: ShapeHistogram, budget: int, prices: Prices, max_size: int | None = None) -> list[int]:
     """No other list of at most `budget` sizes that holds the ladder costs less."""
     config, rules = load.config, _rules(load.config, max_size)
     ladder = capture_ladder(config, budget, max_size)
@@ -36,29 +38,31 @@ def fit_capture_sizes(load: ShapeHistogram, budget: int, no_graph_cost: int, max
     # A size can always be lowered until it just holds some load. For a decode graph that is before rounding.
     slack = {"general": [0], "uniform": [0, config.decode_query_len - 1] if rules.fullest_decode else [0]}
     needs = {max(cell.query - less, 1) for kind in kinds for cell in load.cells(kind) for less in slack[kind]}
-    whole = {need + -need % rules.unit for need in needs}
+    whole = {need + -need % rules.unit for need in needs | prices.tile_ends(needs)}
     sizes = np.array(sorted({0, *ladder, *(size for size in whole if size <= rules.ceiling)}))
 
-    padded, held, eager = np.zeros((3, len(kinds), len(sizes)))
+    costs, held, eager = np.zeros((3, len(kinds), len(sizes)))
     for index, kind in enumerate(kinds):
         rounded = sizes + -sizes % config.decode_query_len
-        padded[index] = np.where(rounded <= rules.fullest_decode, rounded, sizes) if kind == "uniform" else sizes
+        in_decode_graph = (rounded <= rules.fullest_decode) & (kind == "uniform")
+        run_sizes = np.where(in_decode_graph, rounded, sizes)
+        costs[index] = prices.of_sizes(np.where(in_decode_graph, FULL, general_mode(config)), run_sizes)
         tokens, passes = np.array([(0, 0), *((cell.query, cell.passes) for cell in load.cells(kind))], float).T
-        last_held = np.searchsorted(tokens, padded[index], "right") - 1
-        eager_costs = (passes * (tokens + -tokens % config.sequence_parallel_size + no_graph_cost)).cumsum()
+        last_held = np.searchsorted(tokens, run_sizes, "right") - 1
+        eager_costs = (passes * prices.of_sizes(EAGER, tokens + -tokens % config.sequence_parallel_size)).cumsum()
         held[index], eager[index] = passes.cumsum()[last_held], eager_costs[-1] - eager_costs[last_held]
     is_rung = np.isin(sizes, list(ladder))
-    chosen = cheapest_chain(padded, held, eager.sum(0), is_rung, min(max(budget, len(ladder)), len(sizes) - 1))
+    chosen = cheapest_chain(costs, held, eager.sum(0), is_rung, min(max(budget, len(ladder)), len(sizes) - 1))
     return [int(sizes[at]) for at in chosen]
 
 
-def cheapest_chain(padded: Grid, held: Grid, beyond: Grid, is_rung: Grid, budget: int) -> list[int]:
+def cheapest_chain(prices: Grid, held: Grid, beyond: Grid, is_rung: Grid, budget: int) -> list[int]:
     """`costs[count, end]` is the least for the loads up to size `end`, if that is the last of `count` sizes."""
     costs = np.full((budget + 1, len(is_rung)), np.inf)
     previous = np.zeros(costs.shape, np.int32)
     costs[0, 0] = last_rung = 0
     for end in range(1, len(is_rung)):
-        totals = costs[:-1, last_rung:end] + padded[:, end] @ (held[:, end, None] - held[:, last_rung:end])
+        totals = costs[:-1, last_rung:end] + prices[:, end] @ (held[:, end, None] - held[:, last_rung:end])
         best = totals.argmin(1)
         costs[1:, end], previous[1:, end] = totals[np.arange(budget), best], last_rung + best
         last_rung = end if is_rung[end] else last_rung
@@ -68,6 +72,10 @@ def cheapest_chain(padded: Grid, held: Grid, beyond: Grid, is_rung: Grid, budget
     for remaining in range(count, 1, -1):
         chain.append(int(previous[remaining, chain[-1]]))
     return chain[::-1]
+
+
+def general_mode(config: Config) -> int:
+    return FULL if config.graph_mode == "FULL" else PIECEWISE
 
 
 def largest_graph(config: Config) -> int:

@@ -14,7 +14,7 @@ _LOWEST_PRICE, _HIGHEST_PRICE = 1e-6, 1e3
 
 
 def best_chains(weights: Grid, rows: Grid, blocks: Grid, budget: int) -> Grid:
-    """Which points of [rows, blocks] are buckets. `weights` has the rows' term first, and then that of the blocks."""
+    """Which points are buckets. `rows` and `blocks` are what each costs, and `weights` has a term for each."""
     starts, ends = np.triu_indices(len(rows))  # Each run of row counts that one number of rows might serve.
     sums = np.pad(weights.cumsum(1).cumsum(2), ((0, 0), (1, 0), (1, 0)))
     row_costs = (sums[0, ends + 1, -1] - sums[0, starts, -1]) * rows[ends]

@@ -6,6 +6,7 @@ from typing import Any
 from slotwise.analysis.tuning.graph_lists import DECODE, PREFILL
 from slotwise.analysis.tuning.inputs import Inputs
 from slotwise.analysis.tuning.interface import MIN_PASSES, Options, Shapes, Tuner
+from slotwise.analysis.tuning.objective import choose_objective
 from slotwise.analysis.tuning.playback import play, with_prompts_regrouped
 from slotwise.analysis.tuning.tuners import tuner_of
 from slotwise.analysis.tuning.verdict import notes_on, verdict_on
@@ -39,27 +40,35 @@ def tune(
         found = f"{sum(lists.passes.values())} passes in the part to fit on"
         raise FileError(f"too little data to fit: {found}, where each list of shapes needs {MIN_PASSES}")
 
-    def fit(scale: float) -> Shapes:
+    def fit(chosen: Options, scale: float = 1) -> Shapes:
+        lists = tuner.lists(fitted, budgets, chosen)
         return {
             name: lists.unchanged[name] if name in lists.unchanged else lists.fit(name, round(budgets[name] * scale))
             for name in lists.passes
         }
 
+    times, each_s = fitted.times, tuner.warm_up_s
+    if times.warm_up:
+        each_s = times.warm_up.microseconds / 1e6 / max(sum(tuner.counts().values()), 1)
+    each_s = each_s if options.warm_up_s is None else options.warm_up_s
+
     def measure(candidate: Config, load: ShapeHistogram) -> dict[str, Any]:
         counts = tuner_of(candidate).counts()
-        each_s = tuner.warm_up_s if options.warm_up_s is None else options.warm_up_s
         sizes = {"shapes": counts, "num_shapes": sum(counts.values()), "warm_up_s": sum(counts.values()) * each_s}
         return sizes | tuner_of(candidate).score(load, options.no_graph_cost)
 
     say("Fitting.")
-    tuned = with_shapes(config, shapes := fit(1))
+    options, saving, method = choose_objective(
+        tuner, options, fitted, lambda chosen: with_shapes(config, fit(chosen)), scored
+    )
+    tuned = with_shapes(config, shapes := fit(options))
     for name, budget in budgets.items():
         if name not in kept and (count := tuner_of(tuned).counts()[name]) > budget:
             option = "budget" if options.budget else _OWN_BUDGET.get(name, "budget")
             raise ConfigError(f"{budget} {label(name)} cannot cover every load; {count} can", _flag(option))
     curve = {}
     for scale in _scales(sum(budgets.values())):
-        point = measure(tuned if scale == 1 else with_shapes(config, fit(scale)), scored)
+        point = measure(tuned if scale == 1 else with_shapes(config, fit(options, scale)), scored)
         curve[point["num_shapes"]] = point
 
     regrouped = scored
@@ -75,6 +84,9 @@ def tune(
         "after": after,
         "curve": [curve[count] for count in sorted(curve)],
         "kept": kept,
+        "time": saving,
+        "method": method,
+        "is_warm_up_measured": bool(times.warm_up) and options.warm_up_s is None,
         "assumptions": inputs.assumptions,
         "hash": {"before": shapes_hash(config), "after": shapes_hash(tuned)},
         "uncovered": tuner_of(tuned).uncovered(),

@@ -9,12 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slotwise.analysis.tuning.capture_sizes import cheapest_chain, largest_graph
+from slotwise.analysis.tuning.capture_sizes import cheapest_chain, general_mode, largest_graph
 from slotwise.analysis.tuning.ladder import finest_ladder, rungs
+from slotwise.analysis.tuning.prices import Prices
 from slotwise.planner.config import Config
 from slotwise.planner.layouts.flat.capture_sizes import capped
 from slotwise.planner.layouts.flat.dispatcher import Dispatcher
 from slotwise.planner.settings.bucketing import ceil_div
+from slotwise.planner.shape import EAGER, FULL
 from slotwise.stats.shapes import ShapeHistogram
 
 PREFILL, DECODE = "prefill_cudagraph_capture_token_sizes", "decode_cudagraph_capture_request_sizes"
@@ -27,21 +29,26 @@ class GraphList(NamedTuple):
     top: int  # The ladder's highest rung, or 0 if it has none.
     ceiling: int
     passes: Counter[int]  # By the size that they need.
+    graph_mode: int
 
     def ladder(self, budget: int) -> set[int]:
         """The sizes that are kept whatever the load."""
         return finest_ladder(lambda ratio: {*rungs(1, self.top, ratio)} - {0}, budget)
 
-    def fit(self, budget: int, no_graph_cost: int) -> list[int]:
+    def fit(self, budget: int, prices: Prices) -> list[int]:
         """No other list of at most `budget` sizes that holds the ladder costs less."""
         ladder = self.ladder(budget)
         needs, passes = np.array([(0, 0), *sorted(self.passes.items())]).T
-        sizes = np.array(sorted({*ladder, *needs[needs <= self.ceiling]}))
+        ends = (end // self.tokens_per_size for end in prices.tile_ends(needs * self.tokens_per_size))
+        sizes = np.array(sorted({*ladder, *(size for size in (*needs, *ends) if size <= self.ceiling)}))
         last_held = np.searchsorted(needs, sizes, "right") - 1
-        eager_costs = (passes.astype(float) * (needs * self.tokens_per_size + no_graph_cost)).cumsum()
-        padded, held = sizes * float(self.tokens_per_size), passes.astype(float).cumsum()[last_held]
+        eager_costs = (passes.astype(float) * prices.of_sizes(EAGER, needs * self.tokens_per_size)).cumsum()
+        costs, held = (
+            prices.of_sizes(self.graph_mode, sizes * self.tokens_per_size),
+            passes.astype(float).cumsum()[last_held],
+        )
         beyond, count = eager_costs[-1] - eager_costs[last_held], min(max(budget, len(ladder)), len(sizes) - 1)
-        chosen = cheapest_chain(padded[None], held[None], beyond, np.isin(sizes, list(ladder)), count)
+        chosen = cheapest_chain(costs[None], held[None], beyond, np.isin(sizes, list(ladder)), count)
         return [int(sizes[at]) for at in chosen if sizes[at]]
 
 
@@ -65,7 +72,7 @@ def decode_list(load: ShapeHistogram, max_size: int | None) -> GraphList:
     for cell in load.cells("uniform"):
         if cell.query <= top * query_len:
             passes[ceil_div(cell.query, query_len)] += cell.passes
-    return GraphList(query_len, top, top, passes)
+    return GraphList(query_len, top, top, passes, FULL)
 
 
 def prefill_list(load: ShapeHistogram, max_size: int | None, largest_decode: int) -> GraphList:
@@ -77,7 +84,7 @@ def prefill_list(load: ShapeHistogram, max_size: int | None, largest_decode: int
     ceiling = min(max_size or present or largest_graph(config), longest_batch)
     passes = Counter({cell.query: cell.passes for cell in load.cells("general")})
     passes.update({cell.query: cell.passes for cell in load.cells("uniform") if cell.query > largest_decode})
-    return GraphList(1, min(present, ceiling), ceiling, passes)
+    return GraphList(1, min(present, ceiling), ceiling, passes, general_mode(config))
 
 
 def settle_lists(

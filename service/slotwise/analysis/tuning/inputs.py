@@ -22,12 +22,13 @@ from slotwise.analysis.tuning.size_tuner import NUM_LISTS
 from slotwise.analysis.workloads import RecordedWorkload, SimulatedWorkload, Workload, read_load, require_default
 from slotwise.planner.config import Config
 from slotwise.planner.errors import FileError, brief
-from slotwise.stats.shapes import IDENTITY, ShapeHistogram, read_shapes_document
+from slotwise.stats.shapes import IDENTITY, ShapeHistogram, read_shapes_document, shapes_hash
 from slotwise.wire import MAX_PLAIN_BYTES
 
 logger = logging.getLogger(__name__)
 
 MIN_REQUESTS = 50
+LATEST = "latest"
 # These decide the needs themselves, which only steps could give again.
 _DECIDING_NEEDS = (
     *("layout", "block_size", "decode_block_size", "num_spec_tokens", "merged_prefill", "contiguous_pa", "pcp_size"),
@@ -60,10 +61,12 @@ def read_inputs(
     model: str | None = None,
     two_lists: bool | None = None,
     pace: Pace = DEFAULT_PACE,
+    shapes: str | None = None,
 ) -> Inputs:
     """`settings` override each input's config. With `model`, inputs that name another are left out.
 
     `two_lists` says whether the release to fit for has two lists of graphs. None leaves that to the inputs.
+    With `shapes`, only the inputs whose shapes have that hash are taken, or for LATEST those of the baseline.
     """
     workers: list[list[Part]] = []
     histograms: list[tuple[str, Config, ShapeHistogram]] = []
@@ -88,6 +91,14 @@ def read_inputs(
         histograms = [each for each in histograms if each[1].model == model]
     origins = [origin_of_recordings(parts[-1].config, [part.name for part in parts]) for parts in workers]
     origins += [Origin(name, config, each.span, each.num_workers) for name, config, each in histograms]
+    if shapes and origins:
+        hashes = sorted({shapes_hash(each.config) for each in origins})
+        if (shapes := shapes_hash(running_now(origins).config) if shapes == LATEST else shapes) not in hashes:
+            raise FileError(f"no engine has the shapes {brief(shapes)}; there are {', '.join(hashes)}")
+        workers = [parts for parts in workers if shapes_hash(parts[-1].config) == shapes]
+        histograms = [each for each in histograms if shapes_hash(each[1]) == shapes]
+        _require_one_model([each.config for each in origins])
+        origins = [each for each in origins if shapes_hash(each.config) == shapes]
     assumptions: list[str] = []
     if traces:
         with naming(", ".join(name for name, _ in traces)):
@@ -187,11 +198,14 @@ def _has_changed(baseline: Origin, name: str, config: Config) -> bool:
     return bool(changed)
 
 
+def _require_one_model(configs: list[Config]) -> None:
+    if len(models := sorted({config.model for config in configs} - {""})) > 1:
+        raise FileError(f"the inputs have several models, {brief(models)}; choose one with --model")
+
+
 def _require_alike(baseline: Origin, configs: list[tuple[str, Config]]) -> None:
     name, chosen = baseline.name, baseline.config
-    models = sorted({config.model for _, config in configs} - {""})
-    if len(models) > 1:
-        raise FileError(f"the inputs have several models, {brief(models)}; choose one with --model")
+    _require_one_model([config for _, config in configs])
     for other_name, other in configs:
         changed = differences(fitted_for(chosen), fitted_for(other))
         if NUM_LISTS in changed:

@@ -4,8 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple
 
+from slotwise.analysis.tuning.placement import Grid
+from slotwise.analysis.tuning.prices import Prices
 from slotwise.planner.config import Config
 from slotwise.planner.settings.bucketing import Bucket
+from slotwise.stats.cost_model import CostModel
 from slotwise.stats.shapes import ShapeHistogram
 
 MIN_PASSES = 50
@@ -22,6 +25,12 @@ class Options(NamedTuple):
     max_capture_size: int | None = None
     warm_up_s: float | None = None
     allow_larger_buckets: bool = False
+    device_hour_price: float | None = None
+    model: CostModel | None = None  # With one, the fit minimises time.
+
+    @property
+    def prices(self) -> Prices:
+        return Prices(self.no_graph_cost, self.model)
 
 
 class Lists(NamedTuple):
@@ -71,11 +80,19 @@ class Tuner(ABC):
         """
 
     @abstractmethod
+    def passes_of(self, load: ShapeHistogram) -> tuple[Grid, Grid]:
+        """How often each need occurs, and the pass that it runs as, for a cost model."""
+
+    @abstractmethod
     def worst_cases(self) -> Iterator[Case]:
         """The loads just above each shape. Among all that the shapes cover, one of these is padded most."""
 
     @abstractmethod
     def notes(self, report: Mapping[str, Any]) -> Iterator[str]: ...
+
+    def largest_graph(self) -> int:
+        """In tokens, where a fit may raise it. Otherwise 0."""
+        return 0
 
     def objections(self, before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[str]:
         """What speaks against new shapes, however much they lower the cost."""

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from slotwise.analysis.checking import pipeline_from, plan_as_run
 from slotwise.analysis.progress import showing_progress
@@ -15,13 +15,19 @@ from slotwise.planner.config import Config
 from slotwise.planner.counts import StepStats
 from slotwise.planner.errors import FileError, first_problem
 from slotwise.stats.shapes import ShapeHistogram
+from slotwise.stats.step_times import StepTimes, WarmUp
+from slotwise.stats.timed_steps import Waiting, result_of
 from slotwise.views.activity import Activity
 from slotwise.views.render import counted
+from slotwise.wire.times import Times, WarmUpCost
 
 logger = logging.getLogger(__name__)
 
 _MAX_CELLS = 2**17  # Enough that an hour's needs stay exact.
+_MAX_SAMPLES = 2**15
 _FEWEST_TO_SCORE = 50
+_TIMES: TypeAdapter[Any] = TypeAdapter(Times)
+_WARM_UP: TypeAdapter[Any] = TypeAdapter(WarmUpCost)
 
 
 class Halves(NamedTuple):
@@ -38,8 +44,8 @@ class _Position:
 
 
 def play(inputs: Inputs, overrides: dict[str, Any], activity: Activity | None = None) -> Halves:
-    """Each worker is halved on its own. A histogram has no order, so all of it is fitted."""
-    halves = Halves(*(ShapeHistogram(inputs.config, _MAX_CELLS) for _ in Halves._fields))
+    """Each worker is halved on its own. A histogram has no order, so all of it is fitted. So are all times."""
+    halves = Halves(*(ShapeHistogram(inputs.config, _MAX_CELLS, _MAX_SAMPLES) for _ in Halves._fields))
     for histogram in inputs.histograms:
         halves.fitted.merge(histogram)
     if not inputs.workers:
@@ -51,7 +57,7 @@ def play(inputs: Inputs, overrides: dict[str, Any], activity: Activity | None = 
             for part in parts:
                 start = position.done
                 with naming(part.name):
-                    for done, stats in _stats_of(part, overrides):
+                    for done, stats in _stats_of(part, overrides, halves.fitted.times):
                         position.done = start + done
                         # A recording counts the step in hand as done. A trace counts only requests that have ended.
                         halves[position.done - (part.unit == "steps") >= middle].add(stats)
@@ -74,22 +80,36 @@ def with_prompts_regrouped(inputs: Inputs, unseen: ShapeHistogram, tuned: Config
     return regrouped
 
 
-def _stats_of(part: Part, overrides: dict[str, Any]) -> Iterator[tuple[int, StepStats]]:
+def _stats_of(part: Part, overrides: dict[str, Any], times: StepTimes) -> Iterator[tuple[int, StepStats]]:
     """How much of the part is done, and each step's stats. What an observed engine ran wins over the plan."""
     if not (workload := part.open(overrides)):
         return
     pipeline, num_faults = pipeline_from(workload.config, workload.snapshot), 0
     layout, stats_of = pipeline.layout, as_the_engine_runs(workload)
-    for line, fields, step in workload.steps():
+    # Under other settings the steps would have run in other shapes, and taken other times.
+    is_as_run, waiting = part.is_as_recorded and not overrides, Waiting(layout)
+    for number, (line, fields, step) in enumerate(workload.steps()):
         with at_line(line):
             plan, faults = plan_as_run(pipeline, step)
         stats, num_faults = stats_of(fields, plan), num_faults + len(faults)
-        if fields.get("ran") and part.is_as_recorded and not overrides:
-            try:
-                stats, _ = layout.as_executed(stats, layout.executed_passes.validate_python(fields["ran"]))
-            except ValidationError as error:
-                problem, field = first_problem(error)
-                raise FileError(f"ran{f'.{field}' if field else ''}: {problem}", line) from None
+        if is_as_run:
+            if executed := _read(fields, "ran", layout.executed_passes, line):
+                stats, _ = layout.as_executed(stats, executed)
+            waiting.add(number, stats)
+            for back, device_us, host_us in _read(fields, "times", _TIMES, line) or ():
+                timed = waiting.take(number - back)
+                if timed and result_of(timed, device_us, host_us) == "timed":
+                    times.add(timed, device_us)
+            if warm_up := _read(fields, "warm_up", _WARM_UP, line):
+                times.warm_up = WarmUp(*warm_up)
         yield workload.done, stats
     if num_faults and not overrides:
         logger.warning("%s: has %s, which slotwise check lists", part.name, counted(num_faults, "KV cache fault"))
+
+
+def _read(fields: dict[str, Any], key: str, adapter: TypeAdapter[Any], line: int | None) -> Any:
+    try:
+        return adapter.validate_python(fields[key]) if fields.get(key) else None
+    except ValidationError as error:
+        problem, field = first_problem(error)
+        raise FileError(f"{key}{f'.{field}' if field else ''}: {problem}", line) from None

@@ -4,13 +4,18 @@ from collections.abc import Iterator, Mapping
 from itertools import product
 from typing import Any
 
+import numpy as np
+
 from slotwise.analysis.tuning.capture_sizes import fit_capture_sizes, largest_graph
 from slotwise.analysis.tuning.graph_lists import DECODE, PREFILL, num_graphs, settle_lists
 from slotwise.analysis.tuning.interface import MIN_PASSES, Case, Lists, Options, Shapes, Tuner
+from slotwise.analysis.tuning.placement import Grid
+from slotwise.analysis.tuning.prices import flat_passes
 from slotwise.planner.counts import waste
 from slotwise.planner.errors import ConfigError
 from slotwise.planner.layouts import layout_of
 from slotwise.planner.layouts.flat.dispatcher import Dispatcher
+from slotwise.planner.shape import GRAPH_MODES
 from slotwise.stats.shapes import ShapeHistogram
 
 NUM_LISTS = "num_graph_lists"
@@ -38,7 +43,7 @@ class OneListTuner(Tuner):
         return self.counts()
 
     def lists(self, load: ShapeHistogram, budgets: dict[str, int], options: Options) -> Lists:
-        passes, limits = load.num_passes(("uniform", "general")), (options.no_graph_cost, options.max_capture_size)
+        passes, limits = load.num_passes(("uniform", "general")), (options.prices, options.max_capture_size)
         return Lists({"capture_sizes": passes}, {}, lambda _, budget: fit_capture_sizes(load, budget, *limits))
 
     def as_loaded(self, shapes: Shapes) -> dict[str, Any]:
@@ -70,6 +75,17 @@ class OneListTuner(Tuner):
             "avoidable": padding / max(tokens + padding + fixed, 1),
         }
 
+    def passes_of(self, load: ShapeHistogram) -> tuple[Grid, Grid]:
+        dispatcher, kinds = Dispatcher(self.config), layout_of(self.config).pass_kinds
+        cells = [(kind, cell) for kind in kinds for cell in load.cells(kind)]
+        shapes = [dispatcher.dispatch(cell.query, kind == "uniform", kind != "graphless") for kind, cell in cells]
+        modes = [GRAPH_MODES.index(shape.graph_mode) for shape in shapes]
+        counts = np.array([cell.passes for _, cell in cells])
+        return counts, flat_passes(modes, [shape.num_tokens_after_padding for shape in shapes])
+
+    def largest_graph(self) -> int:
+        return largest_graph(self.config)
+
     def worst_cases(self) -> Iterator[Case]:
         dispatcher = Dispatcher(self.config)
         for below, uniform in product([0, *dispatcher.thresholds()], (False, True)):
@@ -81,7 +97,7 @@ class OneListTuner(Tuner):
     def notes(self, report: Mapping[str, Any]) -> Iterator[str]:
         config, after, sizes = self.config, report["after"], report[self.general_list]
         share = after["without_graph"] / max(after["passes"], 1)
-        if share > 0.01 and config.graph_mode in ("FULL_AND_PIECEWISE", "FULL", "PIECEWISE"):
+        if share > 0.01 and not report["time"] and config.graph_mode in ("FULL_AND_PIECEWISE", "FULL", "PIECEWISE"):
             if not sizes:
                 yield f"{share:.0%} of steps have no graph. --prompt-budget allows prefill graphs, which use memory."
             elif max(sizes) < config.max_num_batched_tokens and config.graph_rule != "acl_310p":
@@ -122,7 +138,7 @@ class TwoListTuner(OneListTuner):
     def lists(self, load: ShapeHistogram, budgets: dict[str, int], options: Options) -> Lists:
         lists, unchanged = settle_lists(load, budgets, options.max_capture_size, MIN_PASSES)
         passes = {name: lists[name].passes.total() if budgets.get(name) else 0 for name in (PREFILL, DECODE)}
-        return Lists(passes, unchanged, lambda name, budget: lists[name].fit(budget, options.no_graph_cost))
+        return Lists(passes, unchanged, lambda name, budget: lists[name].fit(budget, options.prices))
 
     def line_terms(self, shapes: Shapes) -> dict[str, str]:
         tokens, requests = (max(shapes[name], default=0) for name in (PREFILL, DECODE))

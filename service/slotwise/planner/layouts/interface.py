@@ -14,7 +14,7 @@ from slotwise.planner.requests.delta import Delta
 from slotwise.planner.requests.state import RequestState
 from slotwise.planner.settings.bucketing import Bucket
 from slotwise.planner.settings.fields import Settings
-from slotwise.planner.shape import Shape
+from slotwise.planner.shape import BatchPhase, Shape
 
 # From each step in turn, in its JSON form, and its plan, to what a runner makes of it.
 Follower = Callable[[Mapping[str, Any], Plan], StepStats]
@@ -84,6 +84,11 @@ class Layout(ABC):
     @abstractmethod
     def need_of(self, each: PassStats) -> tuple[str, Bucket] | None:
         """Which of `pass_kinds` a pass is, and the least shape that holds it. None if it ran no request."""
+
+    @property
+    def causes_in(self) -> Mapping[BatchPhase | None, tuple[str, ...]]:
+        """The causes of the padding tokens in a pass of each phase."""
+        return {None: self.causes}
 
     def stock_runner(self, requests: Iterable[Mapping[str, Any]]) -> Follower:
         """For steps that come straight from a scheduler. `requests` are those that it holds before the first."""

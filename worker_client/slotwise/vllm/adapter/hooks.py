@@ -6,7 +6,10 @@ from typing import Any
 
 
 def hook_workers(
-    on_start: Callable[[Any], None], before_step: Callable[[Any, Any], None], on_shutdown: Callable[[Any], None]
+    on_start: Callable[[Any], None],
+    before_step: Callable[[Any, Any], None],
+    after_step: Callable[[Any], None],
+    on_shutdown: Callable[[Any], None],
 ) -> bool:
     """Each gets the worker's wrapper, and `before_step` its SchedulerOutput too. False if already hooked."""
     from vllm.v1.worker.worker_base import WorkerWrapperBase
@@ -26,7 +29,19 @@ def hook_workers(
     @functools.wraps(execute_model)
     def observed_execute_model(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
         before_step(wrapper, args[0] if args else kwargs.get("scheduler_output"))
-        return execute_model(wrapper, *args, **kwargs)
+        if (result := execute_model(wrapper, *args, **kwargs)) is not None:  # Otherwise `sample_tokens` ends the step.
+            after_step(wrapper)
+        return result
+
+    def observed_sample_tokens(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+        result = sample_tokens(wrapper)(*args, **kwargs)
+        after_step(wrapper)
+        return result
+
+    def sample_tokens(wrapper: Any) -> Any:
+        """A wrapper has none of its own, and passes the name on to its worker."""
+        worker = wrapper.worker
+        return worker.sample_tokens
 
     @functools.wraps(shutdown)
     def observed_shutdown(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
@@ -36,6 +51,7 @@ def hook_workers(
     vars(observed_execute_model)["is_observed"] = True
     WorkerWrapperBase.init_worker, WorkerWrapperBase.shutdown = observed_init_worker, observed_shutdown
     WorkerWrapperBase.execute_model = observed_execute_model
+    WorkerWrapperBase.sample_tokens = observed_sample_tokens
     return True
 
 
@@ -48,6 +64,10 @@ def worker_and_runner(wrapper: Any) -> tuple[Any, Any]:
 
 def worker_runner(worker: Any) -> Any:
     return getattr(worker, "model_runner", None)
+
+
+def worker_device(worker: Any) -> Any:
+    return getattr(worker, "device", None)
 
 
 def rank_and_model(worker: Any) -> tuple[Any, str]:

@@ -11,7 +11,8 @@ Without a plan each of these is the runner's own, and `order.py` mends its launc
 
 from typing import Any
 
-from slotwise.client.planner import Planner, connect
+from slotwise.client.planner import EMBEDDED, Planner, connect
+from slotwise.client.timer import StepTimer
 from slotwise.planner.errors import StepError
 from slotwise.planner.plan import Plan
 from slotwise.vllm.adapter.gaudi_inputs import GaudiInputs, read_windows
@@ -21,11 +22,13 @@ from slotwise.vllm.adapter.hooks import worker_runner
 from slotwise.vllm.adapter.outputs import by_request
 from slotwise.vllm.adapter.releases import explain
 from slotwise.vllm.adapter.shapes import PlannedInputs
+from slotwise.vllm.adapter.warm_up import measured_warm_up
 from slotwise.vllm.gaudi.order import make_safe, writers_and_readers
 from slotwise.vllm.gaudi.passes import Passes
 from slotwise.vllm.gaudi.settings import driving_config
 from slotwise.vllm.gaudi.steps import DeviceSteps
 from slotwise.vllm.observe.log import logger
+from slotwise.vllm.observe.timing import timer_for
 
 _OWN = "The engine prepares %s, in a launch order that Slotwise keeps safe: %s"
 
@@ -36,6 +39,7 @@ class Driver:
         runner = worker_runner(worker)
         require_known_seam(runner)
         self._rows = GaudiRows(runner)
+        self._timer = StepTimer(None) if target == EMBEDDED else timer_for(worker)
         self._said: set[str] = set()
         self.planner: Planner | None = None  # None if the engine prepares every step.
         # Of the step that is running:
@@ -69,6 +73,8 @@ class Driver:
         config, self._steps = driving_config(worker), DeviceSteps(self._rows)
         self._passes = Passes(self._rows, GaudiInputs(runner), read_windows(runner), config.num_blocks)
         self.planner = connect(target, config)
+        if warm_up := measured_warm_up(runner):
+            self.planner.report_warm_up(*warm_up)
         logger.info("Slotwise drives vllm-gaudi's runner, with plans from %s", target)
 
     def _execute_model(self, own: Any, scheduler_output: Any, warmup_mode: bool = False) -> Any:
@@ -90,6 +96,8 @@ class Driver:
             scheduled = by_request(self._output)[0]
         if self.planner is None:
             return
+        for timed in self._timer.finished():
+            self.planner.report_time(*timed)
         step = self._steps.make(self._output)
         plan = self.planner.plan(step)
         self._steps.commit(step)
@@ -104,7 +112,11 @@ class Driver:
 
     def _sample_tokens(self, own: Any, grammar_output: Any) -> Any:
         self._is_structured, self._discarded = grammar_output is not None, []
+        if self._plan is not None:  # The runner launches all of a step's passes from here.
+            self._timer.start()
         result = own(grammar_output)
+        if self._plan is not None:
+            self._timer.stop(self._plan.number)
         if self._discarded and not self._rows.is_async:
             try:
                 self._rows.take_back_samples(result, self._discarded)

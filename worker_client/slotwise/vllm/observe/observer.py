@@ -6,12 +6,14 @@ from contextlib import suppress
 from typing import Any
 
 from slotwise.client.call import Endpoint, endpoint_at
+from slotwise.client.timer import microseconds
 from slotwise.planner.errors import ConfigError
-from slotwise.vllm.adapter.hooks import rank_and_model
+from slotwise.vllm.adapter.hooks import rank_and_model, worker_runner
 from slotwise.vllm.adapter.outputs import block_copies, by_request
 from slotwise.vllm.adapter.releases import explain
 from slotwise.vllm.adapter.results import has_async_drafts, is_output_rank
 from slotwise.vllm.adapter.runners import UnknownEngineError, is_first_rank
+from slotwise.vllm.adapter.warm_up import measured_warm_up
 from slotwise.vllm.observe.drafts import AsyncDrafts
 from slotwise.vllm.observe.engines import Engine, recognise
 from slotwise.vllm.observe.log import logger
@@ -21,6 +23,7 @@ from slotwise.vllm.observe.reporter import Report, Reporter
 from slotwise.vllm.observe.requests import Requests
 from slotwise.vllm.observe.restarts import with_own_copies
 from slotwise.vllm.observe.sampler import NOT_COMPARING, Sampler, read_interval
+from slotwise.vllm.observe.timing import timer_for
 from slotwise.wire.observed import Note
 
 _ARRIVALS = Note._fields.index("arrivals") - 1  # Among the fields that `Requests` gives.
@@ -65,6 +68,11 @@ class Observer:
                 self.close(wait=False)
                 self._tell("step", error)
 
+    def after_step(self) -> None:
+        """Once all of the step's work is queued."""
+        if session := self._session:
+            session.after_step()
+
     def close(self, wait: bool = True) -> None:
         session, self._session = self._session, None
         if session:
@@ -87,7 +95,9 @@ class _Session:
         self._running: tuple[int, bytes, tuple[Any, ...], Any, dict[int, Any]] | None = None
         self._pid = os.getpid()
         self._probe = Probe() if engine.probe is None else engine.probe()
-        self._sampler = _sampler_for(engine)
+        self._sampler, self._timer = _sampler_for(engine), timer_for(worker)
+        warm_up = measured_warm_up(worker_runner(worker))
+        self._warm_up, self._warm_up_epoch = warm_up and (microseconds(warm_up[0]), warm_up[1]), -1
         # The reporter comes last, so that a failure here leaves no thread behind.
         self._drafts = AsyncDrafts(worker, self._report) if has_async_drafts(worker) else None
         self._reporter: Reporter = Reporter(endpoint, engine.config)
@@ -119,8 +129,12 @@ class _Session:
             self._probe.start(output)
             if self._sampler:
                 self._sampler.start(number, output, int32s, bool(fields[_ARRIVALS]))
+            self._timer.start()
         else:  # The last step before an engine idles.
             self._finish_step()
+
+    def after_step(self) -> None:
+        self._timer.stop(self._number - 1)
 
     def stop(self, wait: bool) -> None:
         if os.getpid() == self._pid:  # A forked child has the locks, but not the threads that may hold them.
@@ -134,7 +148,10 @@ class _Session:
             (epoch, int32s, fields, copies, brought_back), self._running = self._running, None
             executed, prefills, is_planned = self._probe.finish()
             is_sampled, samples, arrays = self._sampler.finish() if self._sampler else (False, [], b"")
-            note = Note._make((*fields, executed, copies, prefills, is_sampled, samples, is_planned or self._is_ours))
+            times = [(at, microseconds(device), microseconds(host)) for at, device, host in self._timer.finished()]
+            warm_up, self._warm_up_epoch = self._warm_up if epoch != self._warm_up_epoch else None, epoch
+            rest = times, copies, prefills, is_sampled, samples, is_planned or self._is_ours, warm_up
+            note = Note._make((*fields, executed, *rest))
             self._send(Report(epoch, int32s + arrays, note, brought_back))
 
     def _report(self, report: Report) -> None:

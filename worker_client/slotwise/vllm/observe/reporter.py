@@ -28,7 +28,7 @@ _TIMEOUT_S = 5.0
 _RETRY_S = 1.0
 _LAST_BATCH_S = 1.0
 _MAX_WAITING_BYTES = 2**23  # So that a batch's notes stay within the sidecar's limit.
-_NUM_REQUIRED = len(Note._fields) - len(Note._field_defaults)
+_NUM_USUAL = Note._fields.index("times") + 1
 
 
 class Report(NamedTuple):
@@ -39,8 +39,8 @@ class Report(NamedTuple):
 
 
 def _shortest(note: Note) -> tuple[Any, ...]:
-    """Most steps need none of the fields that may be left out."""
-    return note if any(note[_NUM_REQUIRED:]) else note[:_NUM_REQUIRED]
+    """Most steps need none of the fields after their times."""
+    return note if any(note[_NUM_USUAL:]) else note[:_NUM_USUAL]
 
 
 class Reporter:

@@ -22,7 +22,7 @@ from slotwise.planner.layouts.padded.fill import fill_padded
 from slotwise.planner.layouts.padded.settings import PaddedRules, PaddedSettings, cut_scratch_for, padded_settings_of
 from slotwise.planner.plan import Batch
 from slotwise.planner.settings.bucketing import Bucket, ceil_div
-from slotwise.planner.shape import BATCH_PHASES, Shape
+from slotwise.planner.shape import BATCH_PHASES, BatchPhase, Shape
 from slotwise.planner.stages.faults import NO_DATA_PARALLEL
 from slotwise.planner.stages.pipeline import plan_step
 from slotwise.planner.stages.workspace import Workspace
@@ -127,6 +127,10 @@ class PaddedLayout(Layout):
         if not passes or not expected.passes:
             return expected, True
         return as_executed(expected, passes, self._kernel_settings)
+
+    @property
+    def causes_in(self) -> Mapping[BatchPhase | None, tuple[str, ...]]:
+        return {"prefill": self.causes[:2], "decode": self.causes[2:]}
 
     def stock_runner(self, requests: Iterable[Mapping[str, Any]]) -> Follower:
         if self.config.contiguous_pa:
