@@ -69,7 +69,7 @@ def test_the_model_finds_the_curve_and_the_cost_of_no_graph_despite_stalls_and_f
     assert large - small == pytest.approx(CURVES[curve](512) - CURVES[curve](256), rel=0.1)
     assert without - with_graph == pytest.approx(NO_GRAPH_MS, rel=0.3)
     assert 0.04 < model.error < 0.06  # The noise alone gives 0.05.
-    assert (model.terms.tile == 64) == (curve == "staircase")
+    assert (model.terms.form.tile == 64) == (curve == "staircase")
 
 
 def test_it_refuses_shapes_far_from_those_that_it_has():
@@ -82,10 +82,10 @@ def test_it_refuses_shapes_far_from_those_that_it_has():
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("sizes", [FLAT.capture_sizes, None], ids=["12 sizes", "vLLM's default"])
 @pytest.mark.parametrize("curve", CURVES)
-def test_tuned_sizes_save_nine_fifths_of_what_the_best_list_would(tmp_path, curve, sizes, seed):
+def test_tuned_sizes_save_nine_tenths_of_what_the_best_list_would(tmp_path, curve, sizes, seed):
     config = Config(**LIMITS, capture_sizes=sizes)
     report = tuned(saved(tmp_path, timed(config, curve, seed, **LONG)))
-    needs = needs_of(planned(config, seed + 100, **LONG))
+    needs = sum((needs_of(planned(config, other, **LONG)) for other in (100, 101, 102)), Counter())
     fitted = Config(**LIMITS, capture_sizes=report["capture_sizes"])
     before, after = (true_total(curve, each, needs) for each in (config, fitted))
 
@@ -108,15 +108,17 @@ def test_two_lists_are_tuned_by_time(tmp_path):
 @pytest.mark.parametrize("contiguous", [False, True])
 def test_buckets_are_tuned_by_time(tmp_path, contiguous):
     config = Config(**GAUDI.to_dict() | {"contiguous_pa": contiguous, "num_blocks": 600, "decode_buckets": None})
-    report = tuned(saved(tmp_path, timed(config, "linear", 0)))
+    report = tuned(saved(tmp_path, timed(config, "linear", 0, **LONG)))
     fitted = Config(**config.to_dict() | {name: report[name] for name in ("prompt_buckets", "decode_buckets")})
-    before, after = (np.mean([true_ms("linear", stats) for stats in planned(each, 0)]) for each in (config, fitted))
+    before, after = (
+        np.mean([true_ms("linear", stats) for stats in planned(each, 0, **LONG)]) for each in (config, fitted)
+    )
     assert report["helps"]
     assert report["time"]["saved_ms"] == pytest.approx(before - after, rel=1 / 3)
 
 
 def test_a_larger_graph_comes_with_its_memory_and_a_saving_with_its_money(tmp_path):
-    histogram = timed(FLAT, "linear", 0, **LONG)
+    histogram = timed(FLAT, "staircase", 0, **LONG)
     histogram.times.warm_up = WarmUp(6 * 10**6, 300 * 2**20)
     path = saved(tmp_path, histogram)
     report, limited = tuned(path, "--device-hour-price", 2), tuned(path, "--max-capture-size", 512)

@@ -1,10 +1,11 @@
 """The seconds that a pass takes, by its padded shape, context and graph mode. docs/time.md has the method."""
 
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
 import numpy as np
 
-from slotwise.stats.cost_terms import Terms
+from slotwise.stats.cost_terms import Form, Terms
 from slotwise.stats.least_squares import Floats, solve_non_negative
 from slotwise.stats.step_times import Sample
 from slotwise.stats.timed_steps import Work
@@ -13,7 +14,8 @@ MIN_STEPS = 200
 NUM_FOLDS = 8
 T_95 = 2.365  # Student's t for that many folds.
 _TILES = 1, 16, 32, 64, 128, 256
-_TILE_PENALTY = 12  # What a tile must gain in likelihood to be believed.
+_FREE_TOKENS = 16, 32, 64, 128, 256
+_PENALTY = 12  # What a tile, a slope or a cost that fades must gain in likelihood to be believed.
 _OUTLIER_SIGMAS, _LEAST_SIGMA = 5, 0.02
 
 
@@ -37,15 +39,20 @@ class CostModel:
             Steps([each.passes for each in samples]),
             np.array([each.microseconds for each in samples]) / 1e6,
         )
-        self.num_steps, self.terms = len(samples), Terms(steps.passes, 1)
+        self.num_steps, self.terms = len(samples), Terms(steps.passes, Form())
         weights = _robust_weights(steps.summed(self.terms.of(steps.passes)), seconds)
 
-        def misfit(terms: Terms) -> float:
-            rows = steps.summed(terms.of(steps.passes))
+        def misfit(form: Form) -> float:
+            rows = steps.summed(Terms(steps.passes, form).of(steps.passes))
             squares = weights @ (rows @ _fitted(rows, seconds, weights) - seconds) ** 2
-            return float(len(samples) * np.log(squares + 1e-12) + _TILE_PENALTY * (terms.tile > 1))
+            return float(len(samples) * np.log(squares + 1e-12) + _PENALTY * ((form.tile > 1) + form.fades))
 
-        self.terms = min((Terms(steps.passes, tile) for tile in _TILES), key=misfit)
+        form = min(map(Form, _TILES), key=misfit)
+        form = min(form, form._replace(fades=False), key=misfit)
+        # Since no slope may be negative, noise would tilt a flat stretch upwards.
+        bar = misfit(form) + _PENALTY
+        flatter = takewhile(lambda each: misfit(each) < bar, (form._replace(free_tokens=size) for size in _FREE_TOKENS))
+        self.terms = Terms(steps.passes, [form, *flatter][-1])
         rows = steps.summed(self.terms.of(steps.passes))
         weights = _robust_weights(rows, seconds)
         self._coefficients = _fitted(rows, seconds, weights)

@@ -1,5 +1,7 @@
 """The terms whose weighted sum is a pass's time. With no weight negative, more work never takes less time."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from slotwise.planner.shape import EAGER, GRAPH_MODES
@@ -11,13 +13,21 @@ FAMILY, MODE, REQS, REAL_TOKENS, REAL_BLOCKS, REAL_PAIRS, TOKENS, BLOCKS, PAIRS 
 _FAR = 2  # A shape is too far from those that were timed if it is more than this many times off.
 
 
-class Terms:
-    """For the families, modes and sizes of some timed passes. A device may work in whole tiles of tokens."""
+class Form(NamedTuple):
+    """The kind of curve that a device has."""
 
-    def __init__(self, passes: Floats, tile: int) -> None:
-        self.tile = tile
+    tile: int = 1  # It works in whole tiles of this many tokens.
+    fades: bool = True  # A longer pass hides more of its launches, so that a missing graph costs less.
+    free_tokens: int = 0  # Up to here a pass is bound by memory, and its tokens cost nothing.
+
+
+class Terms:
+    """For the families, modes and sizes of some timed passes."""
+
+    def __init__(self, passes: Floats, form: Form) -> None:
+        self.form = form
         self._families = {
-            family: _Family(passes[passes[:, FAMILY] == family], tile) for family in np.unique(passes[:, FAMILY])
+            family: _Family(passes[passes[:, FAMILY] == family], form) for family in np.unique(passes[:, FAMILY])
         }
 
     def of(self, passes: Floats) -> Floats:
@@ -37,18 +47,22 @@ class Terms:
 
 
 class _Family:
-    def __init__(self, passes: Floats, tile: int) -> None:
-        self._tile, self._sizes, self._most = tile, np.unique(passes[:, TOKENS]), passes.max(0)
+    def __init__(self, passes: Floats, form: Form) -> None:
+        self._form, self._sizes, self._most = form, np.unique(passes[:, TOKENS]), passes.max(0)
         self.modes = [int(mode) for mode in np.unique(passes[:, MODE])]
         graphed = passes[passes[:, MODE] != EAGER, TOKENS]
         lowest, top = self._tiled(self._sizes[0]), self._tiled(graphed.max() if len(graphed) else self._sizes[-1])
         # Up to the largest graph the time may follow any rising curve. Beyond it only passes without a graph were
         # timed, so the curve may not flatten there: what they take above it is the cost of having no graph.
-        knots = top / 2 ** np.arange(1, max(float(np.log2(top / lowest)), 0) + 1, 0.5)
-        self._knots = np.unique(np.maximum(knots, lowest))
+        knots = top / 2 ** np.arange(0.5, max(float(np.log2(top / lowest)), 0) + 1, 0.25)
+        # Each knot is a timed size: between two of those the times say nothing, and a straight line is the best guess.
+        timed = np.unique(self._tiled(self._sizes))
+        self._knots = np.unique(timed[np.maximum(np.searchsorted(timed, knots, "right") - 1, 0)])
         self._widths = np.append(np.diff(self._knots), np.inf)
         has_both = len(graphed) and EAGER in self.modes
         self._beyond = top * np.array([1.5, 2, 3, 4, 8] if has_both else [])
+        # Where the graph mode already says whether a pass has prompts, a term for that would take the mode's time.
+        self._tells_prompts = len(np.unique(2 * passes[:, MODE] + (passes[:, PAIRS] > 0))) > len(self.modes)
 
     def terms(self, passes: Floats) -> Floats:
         tokens, is_eager = self._tiled(passes[:, TOKENS, None]), passes[:, MODE, None] == EAGER
@@ -56,14 +70,14 @@ class _Family:
         return np.column_stack(
             [
                 passes[:, MODE, None] == np.arange(len(GRAPH_MODES)),
-                np.clip(tokens - self._knots, 0, self._widths),
+                np.clip(tokens - self._knots, 0, self._widths) * (self._knots + self._widths > self._form.free_tokens),
                 np.maximum(tokens - self._beyond, 0),
-                np.maximum(self._beyond - tokens, 0) * is_eager,  # A longer pass hides more of its launches.
-                passes[:, TOKENS] * (self._tile > 1 and len(self._sizes) > 1),
+                np.maximum(self._beyond - tokens, 0) * is_eager * self._form.fades,
+                passes[:, TOKENS] * (self._form.tile > 1 and len(self._sizes) > 1),
                 passes[:, REQS] * ~is_decode,  # A padded decode does the same work whoever is in its rows.
                 passes[:, BLOCKS],
                 passes[:, PAIRS],
-                passes[:, PAIRS] > 0,
+                (passes[:, PAIRS] > 0) * self._tells_prompts,
             ]
         )
 
@@ -78,5 +92,5 @@ class _Family:
         return is_near
 
     def _tiled(self, tokens: Floats) -> Floats:
-        tiled: Floats = np.ceil(tokens / self._tile) * self._tile
+        tiled: Floats = np.ceil(tokens / self._form.tile) * self._form.tile
         return tiled

@@ -33,7 +33,10 @@ def capture_ladder(config: Config, budget: int, max_size: int | None = None) -> 
 def fit_capture_sizes(load: ShapeHistogram, budget: int, prices: Prices, max_size: int | None = None) -> list[int]:
     """No other list of at most `budget` sizes that holds the ladder costs less."""
     config, rules = load.config, _rules(load.config, max_size)
-    ladder = capture_ladder(config, budget, max_size)
+    ladder = prices.needed_rungs(
+        capture_ladder(config, budget, max_size), FULL if rules.fullest_decode else general_mode(config)
+    )
+    ladder |= {rules.fullest_decode} - {0}
     kinds = ["uniform"] if config.graph_mode == "FULL_DECODE_ONLY" else ["uniform", "general"]
     # A size can always be lowered until it just holds some load. For a decode graph that is before rounding.
     slack = {"general": [0], "uniform": [0, config.decode_query_len - 1] if rules.fullest_decode else [0]}

@@ -37,7 +37,7 @@ class GraphList(NamedTuple):
 
     def fit(self, budget: int, prices: Prices) -> list[int]:
         """No other list of at most `budget` sizes that holds the ladder costs less."""
-        ladder = self.ladder(budget)
+        ladder = prices.needed_rungs(self.ladder(budget), self.graph_mode, self.tokens_per_size)
         needs, passes = np.array([(0, 0), *sorted(self.passes.items())]).T
         ends = (end // self.tokens_per_size for end in prices.tile_ends(needs * self.tokens_per_size))
         sizes = np.array(sorted({*ladder, *(size for size in (*needs, *ends) if size <= self.ceiling)}))

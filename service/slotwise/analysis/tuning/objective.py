@@ -13,7 +13,7 @@ from slotwise.stats.shapes import ShapeHistogram
 
 _MOST_UNPRICED = 0.1
 _MOST_GROWTH = 4  # Of the largest graph.
-_WORTH_GROWING = 0.005  # Of device time.
+_WORTH_GROWING = 0.002  # Of device time.
 
 
 def choose_objective(
@@ -38,9 +38,9 @@ def choose_objective(
     if (largest := tuner.largest_graph()) and not options.max_capture_size:
         raised = chosen._replace(max_capture_size=min(_MOST_GROWTH * largest, MAX_CAPTURE_SIZE))
         larger = tuned_under(raised)
-        more = expected_saving(model, times, scored, tuned, larger)
-        if more["saved_share"] > max(more["margin_share"], _WORTH_GROWING):
-            chosen, tuned, saving = raised, larger, expected_saving(model, times, scored, config, larger)
+        more = expected_saving(model, times, scored, config, larger)
+        if more["saved_share"] > max(more["margin_share"], saving["saved_share"] + _WORTH_GROWING):
+            chosen, tuned, saving = raised, larger, more
     if (now := tuner_of(tuned).largest_graph()) > largest:
         # Graphs share a pool, which grows with the largest of them.
         memory = times.warm_up and times.warm_up.memory_bytes

@@ -1,5 +1,6 @@
 """What a pass costs a fit: its padded work as counted, or its time by a cost model."""
 
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from slotwise.stats.cost_model import CostModel
 from slotwise.stats.timed_steps import DECODES, MIXED, PROMPT
 
 # Where the model sees no difference, less padding is still the better bet. A token adds this share of its mean price.
-_TIE_BREAK = 0.02
+_TIE_BREAK = 0.0005
 
 
 def flat_passes(modes: Any, tokens: Any) -> Grid:
@@ -59,7 +60,20 @@ class Prices(NamedTuple):
         nudge = _TIE_BREAK * np.median(whole) / np.array([np.median(rows * query), max(np.median(blocks), 1)])
         return np.stack([bare + nudge[0] * rows * query, whole - bare + nudge[1] * blocks])
 
+    def needed_rungs(self, ladder: set[int], mode: int, tokens_per_size: int = 1) -> set[int]:
+        """Where times are known, a rung is left out if no load would take twice its own time without it."""
+        if self.model is None:
+            return ladder
+        kept, sizes = set(), sorted(ladder)
+        smallest = 1  # Of the loads that the rung holds.
+        for rung, above in pairwise(sizes):
+            own, padded = self.of_sizes(mode, tokens_per_size * np.array([smallest, above]))
+            if padded > 2 * own:
+                kept.add(rung)
+                smallest = rung + 1
+        return kept | {*sizes[-1:]}
+
     def tile_ends(self, needs: Any) -> set[int]:
         """The sizes that cost no more than these needs do."""
-        tile = self.model.terms.tile if self.model else 1
+        tile = self.model.terms.form.tile if self.model else 1
         return {int(need + -need % tile) for need in needs}
