@@ -9,7 +9,7 @@ import pytest
 
 from slotwise.client import Step, connect
 from slotwise.planner.core import Pipeline
-from slotwise.server.metrics import shapes_hash
+from slotwise.stats.shapes import shapes_hash
 from slotwise.v1 import planner_pb2 as pb
 from slotwise.v1.planner_pb2_grpc import PlannerServiceStub
 from slotwise.vllm.observe.requests import Requests
