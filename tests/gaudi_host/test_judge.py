@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.gaudi_host.programs import needs_gaudi, run
-from tests.tuning.loads import trace, write_trace
+from tests.tuning.loads import MISSING, long_prompts, write_trace
 
 pytestmark = needs_gaudi
 
@@ -16,11 +16,12 @@ def test_the_engine_loads_each_file_whole_and_warms_all_that_it_did_before():
     assert found["unwarmed_before"] > 0
 
 
-@pytest.mark.parametrize("contiguous", [False, True])
-def test_the_report_gives_the_engines_own_figures(tmp_path, contiguous):
-    requests = [each._replace(num_prompt_tokens=9 * each.num_prompt_tokens) for each in trace(600)]
-    settings = {"contiguous_pa": contiguous, "num_blocks": 2000, "max_num_batched_tokens": 2048, "max_model_len": 8192}
-    found = run("judge", write_trace(tmp_path / "trace", requests), "--settings", json.dumps(settings))[0]["trace"]
+@pytest.mark.parametrize(("contiguous", "budget"), [(False, 2048), (True, 2048), (False, 8192)])
+def test_the_report_gives_the_engines_own_figures(tmp_path, contiguous, budget):
+    settings = MISSING | {"contiguous_pa": contiguous, "max_num_batched_tokens": budget}
+    found = run("judge", write_trace(tmp_path / "trace", long_prompts()), "--settings", json.dumps(settings))[0][
+        "trace"
+    ]
 
     assert (found["helps"], found["newly_unwarmed"]) == (True, 0)
     for engine, report in (found[name].values() for name in ("before", "after")):

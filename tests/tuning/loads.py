@@ -18,6 +18,7 @@ from slotwise.stats.shapes import ShapeHistogram
 LIMITS = {"kv_groups": [{"block_size": 16}], "max_num_seqs": 16, "max_num_batched_tokens": 256, "max_model_len": 512}
 GAUDI = {"profile": "gaudi", "num_blocks": 200, **LIMITS}
 FRAGMENTED = GAUDI | {"contiguous_pa": True, "num_blocks": 50}  # It preempts, too.
+MISSING = {"profile": "gaudi", "num_blocks": 2000, "max_model_len": 8192}
 CUDA = {"num_blocks": 200, **LIMITS}
 PREFILL, DECODE = "prefill_cudagraph_capture_token_sizes", "decode_cudagraph_capture_request_sizes"
 TWO_LISTS = CUDA | {"profile": "cuda-v2", PREFILL: [1, 2, 4, 8, 16, 32, 48, 64], DECODE: [1, 2, 4, 8, 16]}
@@ -30,6 +31,12 @@ def trace(num_requests=200, seed=0):
         TraceRequest(index // 3 * 0.12, min(3 + int(rng.lognormvariate(4, 0.8)), 450), rng.randint(2, 20))
         for index in range(num_requests)
     ]
+
+
+def long_prompts():
+    """Under MISSING, some of their chunks have no bucket."""
+    rng = random.Random(0)
+    return [TraceRequest(index // 4 * 0.5, int(7600 * rng.random() ** 2) + 2, 5) for index in range(600)]
 
 
 def write_json(path, *values):

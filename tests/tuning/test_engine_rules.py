@@ -23,7 +23,9 @@ from tests.tuning.loads import (
     CUDA,
     FRAGMENTED,
     GAUDI,
+    MISSING,
     histogram_of,
+    long_prompts,
     trace,
     tuned,
     write_json,
@@ -176,3 +178,26 @@ def test_the_plugin_turns_slicing_off_for_a_tuned_file_and_for_no_other(tmp_path
         guard_bucket_file(environ)
         assert environ.get(SLICING) == expected
     assert caplog.text.count("turns sliced attention off") == 1
+
+
+def test_a_missed_prompt_shape_takes_later_prompts_as_in_the_stock_runner(tmp_path):
+    """The figures are vllm-gaudi's own, from the last case of tests/gaudi_host/test_judge.py."""
+    report = tuned(
+        write_trace(tmp_path / "trace", long_prompts()), "--config", write_json(tmp_path / "config", MISSING)
+    )
+    found = [
+        (each["misses"], each["without_graph"], sum(each["padding_tokens"].values()))
+        for each in (report["before"], report["after"])
+    ]
+    assert found == [(24, 24, 134_719), (13, 29, 114_988)]
+
+
+def test_replay_counts_those_prompts_too():
+    workload = SimulatedWorkload(long_prompts(), MISSING)
+    planner, stats_of, forgetful, stock = connect("embedded", workload.config), as_the_engine_runs(workload), 0, 0
+    for _, fields, step in workload.steps():
+        stats = stats_of(fields, plan := planner.plan(step))
+        if workload.done >= workload.total // 2:
+            forgetful += sum(each.is_miss for each in plan.stats().passes)
+            stock += sum(each.is_miss for each in stats.passes)
+    assert forgetful < stock == 24

@@ -6,6 +6,7 @@ from itertools import combinations, product
 import pytest
 
 from slotwise.analysis.tuning.graph_lists import captured_lists, settle_lists
+from slotwise.analysis.tuning.prices import Prices
 from slotwise.client import Config
 from slotwise.planner.layouts.flat.dispatcher import Dispatcher
 from tests.tuning.loads import DECODE, PREFILL, flat_load
@@ -25,7 +26,7 @@ def cost(settings, lists, needs, no_graph_cost):
 
 def fit(settings, needs, budgets, no_graph_cost=256, max_size=None, min_passes=0):
     lists, unchanged = settle_lists(flat_load(Config(**settings), needs), budgets, max_size, min_passes)
-    return {name: lists[name].fit(budget, no_graph_cost) for name, budget in budgets.items()} | unchanged, lists
+    return {name: lists[name].fit(budget, Prices(no_graph_cost)) for name, budget in budgets.items()} | unchanged, lists
 
 
 def small_config(rng, **settings):

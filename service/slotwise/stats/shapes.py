@@ -38,6 +38,14 @@ class Cell(NamedTuple):
     real_blocks: int
 
 
+class Prefills(NamedTuple):
+    """One worker's prefill passes in the order in which they ran, each as a cell of its own."""
+
+    earlier: list[Cell]  # Before the histogram's first step.
+    counted: list[Cell]
+    is_stock: bool  # The engine looked up their shapes, not a planner.
+
+
 class ShapeHistogram:
     """Exact until a kind has `max_cells` needs, and then ever coarser. One thread may add while others read."""
 
@@ -47,6 +55,7 @@ class ShapeHistogram:
         self.steps = 0
         self.span: tuple[float, float] | None = None  # When a sidecar saw the first and the last step, in Unix time.
         self.num_workers = 0  # Those that ran this config when the histogram was saved.
+        self.prefills: list[Prefills] = []  # Only a histogram that was made from steps can have them.
         self._layout = layout_of(config)
         self.fixed_padding = dict.fromkeys(self._layout.fixed_causes, 0)
         self._tables = {kind: _Table(config, kind, max_cells) for kind in self._layout.pass_kinds}

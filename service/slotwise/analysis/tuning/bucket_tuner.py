@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache
+from functools import cache, partial
 from itertools import product
 from typing import Any
 
@@ -23,9 +23,10 @@ from slotwise.planner.layouts.padded.buckets.warmed import usable_decode_buckets
 from slotwise.planner.layouts.padded.bypass import why_bypass
 from slotwise.planner.layouts.padded.cut.costs import is_over_budget, pass_cost
 from slotwise.planner.layouts.padded.cut.passes import count_pass
+from slotwise.planner.layouts.padded.missed_prompts import MissedPrompts
 from slotwise.planner.layouts.padded.settings import PaddedSettings, padded_settings_of
 from slotwise.planner.settings.bucketing import Bucket, ceil_div
-from slotwise.stats.shapes import Cell, ShapeHistogram
+from slotwise.stats.shapes import Cell, Prefills, ShapeHistogram
 
 # Each list of buckets, and the kinds of pass that run in it.
 _KINDS = {"prompt_buckets": ("prefill",), "decode_buckets": ("decode", "drafts")}
@@ -79,14 +80,13 @@ class BucketTuner(Tuner):
         }
 
     def score(self, load: ShapeHistogram, no_graph_cost: int) -> dict[str, Any]:
-        look_up, settings, layout = lookup_of(self.config), padded_settings_of(self.config), layout_of(self.config)
+        settings, layout = padded_settings_of(self.config), layout_of(self.config)
         packed: Any = [0] * layout.num_counts
         totals: Counter[str] = Counter()
         work = real_work = padded_work = 0.0
         for kind in layout.pass_kinds:
             is_decode = kind != "prefill"
-            for cell in load.cells(kind):
-                shape, is_warmed = look_up(kind, cell[:3], ceil_div(cell.real_blocks, cell.passes))
+            for cell, shape, is_warmed in self._as_run(load, kind):
                 (rows, query, blocks), is_bypassed = shape, bool(why_bypass(settings, shape, is_decode))
                 # A cell's passes count as one with all their rows. Only a decode has one list of blocks for all rows.
                 stacked = cell.passes * rows, query, cell.passes * blocks if is_decode else blocks
@@ -111,12 +111,12 @@ class BucketTuner(Tuner):
         }
 
     def passes_of(self, load: ShapeHistogram) -> tuple[Grid, Grid]:
-        look_up, settings, counts, passes = lookup_of(self.config), padded_settings_of(self.config), [], []
+        settings, counts, passes = padded_settings_of(self.config), [], []
         for kind in layout_of(self.config).pass_kinds:
-            cells, is_decode = load.cells(kind), kind != "prefill"
-            shapes = [look_up(kind, cell[:3], ceil_div(cell.real_blocks, cell.passes))[0] for cell in cells]
+            ran, is_decode = [*self._as_run(load, kind)], kind != "prefill"
+            shapes = [shape for _, shape, _ in ran]
             is_bypassed = [bool(why_bypass(settings, shape, is_decode)) for shape in shapes]
-            counts += [cell.passes for cell in cells]
+            counts += [cell.passes for cell, _, _ in ran]
             passes.append(
                 padded_passes(is_decode, is_bypassed, np.reshape(shapes, (-1, 3)).T, settings.context_block_size)
             )
@@ -149,11 +149,26 @@ class BucketTuner(Tuner):
             only_shared = all(gap["needs_shared_blocks"] for gap in gaps)
             loads = "decode batches that list more than three times the cache" if only_shared else "some loads"
             yield f"As before, no warmed bucket covers {loads}; `slotwise buckets --bucket-file` lists them."
+        if report["before"]["misses"] and not report["steps"]["unseen"]:
+            yield "The stock runner also runs later prompts in a shape that it once missed. A histogram hides that."
         if self.config.num_spec_tokens and not self.config.warms_every_bucket:
             yield "With drafts these are a driven runner's figures. The stock runner can pad the rows further."
 
     def uncovered(self) -> list[dict[str, Any]]:
         return [gap._asdict() for gap in find_gaps(self.config)]
+
+    def _as_run(self, load: ShapeHistogram, kind: str) -> Iterator[tuple[Cell, Bucket, bool]]:
+        """Each cell, its shape, and whether that is warmed. A stock engine's prefills depend on its earlier misses."""
+        look_up, settings = lookup_of(self.config), uncompiled_settings(self.config)
+        is_warmed = cache(partial(is_prompt_warmed, settings))
+        in_order = kind == "prefill" and not self.config.merged_prefill and load.prefills
+        for earlier, cells, is_stock in in_order or [Prefills([], load.cells(kind), False)]:
+            if is_stock:
+                missed = MissedPrompts(settings)
+                shapes = [missed.shape_of(cell[:3]) for cell in (*earlier, *cells)][len(earlier) :]
+                yield from ((cell, shape, is_warmed(*shape)) for cell, shape in zip(cells, shapes, strict=True))
+            else:
+                yield from ((cell, *look_up(kind, cell[:3], ceil_div(cell.real_blocks, cell.passes))) for cell in cells)
 
     def _unsafe_lists(self) -> Iterator[tuple[str, str]]:
         config = self.config

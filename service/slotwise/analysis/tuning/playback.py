@@ -14,7 +14,9 @@ from slotwise.analysis.workloads import as_the_engine_runs
 from slotwise.planner.config import Config
 from slotwise.planner.counts import StepStats
 from slotwise.planner.errors import FileError, first_problem
-from slotwise.stats.shapes import ShapeHistogram
+from slotwise.planner.layouts import layout_of
+from slotwise.planner.layouts.interface import Layout
+from slotwise.stats.shapes import Cell, Prefills, ShapeHistogram
 from slotwise.stats.step_times import StepTimes, WarmUp
 from slotwise.stats.timed_steps import Waiting, result_of
 from slotwise.views.activity import Activity
@@ -50,21 +52,27 @@ def play(inputs: Inputs, overrides: dict[str, Any], activity: Activity | None = 
         halves.fitted.merge(histogram)
     if not inputs.workers:
         return halves
-    position = _Position(inputs)
+    position, layout = _Position(inputs), layout_of(inputs.config)
     with showing_progress(position) as on_step:
         for parts in inputs.workers:
             middle = position.done + sum(part.total for part in parts) // 2
+            prefills: tuple[list[Cell], list[Cell]] = [], []
+            is_stock = False
             for part in parts:
                 start = position.done
                 with naming(part.name):
-                    for done, stats in _stats_of(part, overrides, halves.fitted.times):
+                    for done, stats, is_from_scheduler in _stats_of(part, overrides, halves.fitted.times):
                         position.done = start + done
                         # A recording counts the step in hand as done. A trace counts only requests that have ended.
-                        halves[position.done - (part.unit == "steps") >= middle].add(stats)
+                        half = position.done - (part.unit == "steps") >= middle
+                        halves[half].add(stats)
+                        prefills[half].extend(_prefills_of(stats, layout))
+                        is_stock |= is_from_scheduler
                         if activity:
                             activity.add(stats)
                         on_step()
                 position.done = start + part.total
+            halves.unseen.prefills.append(Prefills(*prefills, is_stock))
     if inputs.histograms and halves.unseen.steps < _FEWEST_TO_SCORE:  # They would decide the verdict on all the rest.
         halves.fitted.merge(halves.unseen)
         return halves._replace(unseen=ShapeHistogram(inputs.config))
@@ -75,13 +83,23 @@ def with_prompts_regrouped(inputs: Inputs, unseen: ShapeHistogram, tuned: Config
     """The later half as it would run under the tuned buckets. Its decodes need what they did before."""
     buckets = {"bucket_file": None, "prompt_buckets": tuned.prompt_buckets, "decode_buckets": tuned.decode_buckets}
     regrouped = ShapeHistogram(inputs.config, _MAX_CELLS)
-    regrouped.merge(play(inputs, buckets).unseen, ["prefill"])
+    regrouped.merge(again := play(inputs, buckets).unseen, ["prefill"])
+    regrouped.prefills = again.prefills
     regrouped.merge(unseen, ["decode", "drafts"])
     return regrouped
 
 
-def _stats_of(part: Part, overrides: dict[str, Any], times: StepTimes) -> Iterator[tuple[int, StepStats]]:
-    """How much of the part is done, and each step's stats. What an observed engine ran wins over the plan."""
+def _prefills_of(stats: StepStats, layout: Layout) -> Iterator[Cell]:
+    for each in stats.passes:
+        if each.phase == "prefill" and (found := layout.need_of(each)):
+            yield Cell(*found[1], 1, found[1][0], each.num_tokens, each.num_blocks)
+
+
+def _stats_of(part: Part, overrides: dict[str, Any], times: StepTimes) -> Iterator[tuple[int, StepStats, bool]]:
+    """For each step: how much of the part is done, its stats, and whether a stock engine runs it.
+
+    What an observed engine ran wins over the plan.
+    """
     if not (workload := part.open(overrides)):
         return
     pipeline, num_faults = pipeline_from(workload.config, workload.snapshot), 0
@@ -102,7 +120,7 @@ def _stats_of(part: Part, overrides: dict[str, Any], times: StepTimes) -> Iterat
                     times.add(timed, device_us)
             if warm_up := _read(fields, "warm_up", _WARM_UP, line):
                 times.warm_up = WarmUp(*warm_up)
-        yield workload.done, stats
+        yield workload.done, stats, line is None or "ran" in fields
     if num_faults and not overrides:
         logger.warning("%s: has %s, which slotwise check lists", part.name, counted(num_faults, "KV cache fault"))
 

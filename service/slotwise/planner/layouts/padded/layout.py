@@ -19,6 +19,7 @@ from slotwise.planner.layouts.padded.cut.passes import cut_passes
 from slotwise.planner.layouts.padded.defragmenter import Defragmenter
 from slotwise.planner.layouts.padded.executed import ExecutedPass, as_executed
 from slotwise.planner.layouts.padded.fill import fill_padded
+from slotwise.planner.layouts.padded.missed_prompts import MissedPrompts
 from slotwise.planner.layouts.padded.settings import PaddedRules, PaddedSettings, cut_scratch_for, padded_settings_of
 from slotwise.planner.plan import Batch
 from slotwise.planner.settings.bucketing import Bucket, ceil_div
@@ -133,9 +134,10 @@ class PaddedLayout(Layout):
         return {"prefill": self.causes[:2], "decode": self.causes[2:]}
 
     def stock_runner(self, requests: Iterable[Mapping[str, Any]]) -> Follower:
+        missed, stats_of = MissedPrompts(self._kernel_settings), super().stock_runner(requests)
         if self.config.contiguous_pa:
-            return Defragmenter(self._kernel_settings, requests).stats_of
-        return super().stock_runner(requests)
+            stats_of = Defragmenter(self._kernel_settings, requests).stats_of
+        return lambda step, plan: missed.as_run(stats_of(step, plan))
 
     @property
     def warmed_shapes(self) -> dict[str, Sequence[Dimensions]]:
