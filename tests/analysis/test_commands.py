@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import subprocess
+import sys
 from importlib.metadata import version
 
 import pytest
@@ -159,9 +160,13 @@ def test_version_is_that_of_the_installed_package():
 @pytest.mark.parametrize("line", [b"1\n", b"[],"])
 def test_a_small_gzip_of_much_nonsense_is_refused_in_little_memory(tmp_path, line):
     (tmp_path / "steps.gz").write_bytes(gzip.compress(line * 2**20) * 30)
-    process = subprocess.Popen([*SLOTWISE, "plan", tmp_path / "steps.gz"])
-    _, status, usage = os.wait4(process.pid, 0)
-    assert (os.waitstatus_to_exitcode(status), usage.ru_maxrss < 2**20) == (2, True)
+    # A child's peak starts at its parent's size, so a small process stands in between.
+    measure = (
+        "import os, subprocess, sys; _, s, u = os.wait4(subprocess.Popen(sys.argv[1:]).pid, 0); print(s >> 8, u[2])"
+    )
+    output = subprocess.check_output([sys.executable, "-c", measure, *SLOTWISE, "plan", tmp_path / "steps.gz"])
+    status, peak_kib = map(int, output.split())
+    assert (status, peak_kib < 2**20) == (2, True)
 
 
 def test_the_gaps_of_a_config_with_thousands_of_rows_are_listed(tmp_path):

@@ -1,13 +1,11 @@
 """Traces as people save them."""
 
 import gzip
-import json
 
 import pytest
 
 from slotwise.analysis.files import read_lines
-from slotwise.analysis.recording import Recording
-from slotwise.analysis.traces import read_azure, read_mooncake
+from slotwise.analysis.traces.reader import read_trace
 from slotwise.planner.errors import FileError
 
 CLEAN = (
@@ -17,10 +15,10 @@ EXPECTED = [(0.0, 374, 44), (3.25, 1313, 9)]
 HEADER, FIRST, SECOND = CLEAN.splitlines()
 
 
-def read(reader, tmp_path, content):
+def read(tmp_path, content):
     path = tmp_path / "trace"
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return reader(read_lines(path))
+    return read_trace(read_lines(path)).requests
 
 
 def with_dates(first, second):
@@ -40,6 +38,9 @@ SAVED = {
     "other columns": "n,GeneratedTokens,TIMESTAMP,ContextTokens\n"
     "1,44,2023-01-02 1:00:00,374\n2,9,2023-01-02 1:00:03.25,1313",
     "formatted numbers": CLEAN.replace("1313", '"1,313"').replace("374", "374.0"),
+    "exponents": CLEAN.replace("1313", "1.313000000000000000e+03").replace("374", "3.74E2"),
+    "a repeated header": f"{HEADER}\n{FIRST}\n{HEADER}\n{SECOND}",
+    "no seconds": with_dates("2023-11-12 10:00", "2023-11-12 10:00:03.25"),
     "zones": with_dates("2023-11-12T23:59:58.25Z", "2023-11-13T01:00:01.5+01:00"),
     "day first": with_dates("12.11.2023 23:59:58.25", "13.11.2023 00:00:01.5"),
     "month first": with_dates("11/12/2023 11:59:58.25 PM", "11/13/2023 12:00:01.5 AM"),
@@ -49,49 +50,50 @@ SAVED = {
 
 @pytest.mark.parametrize("content", SAVED.values(), ids=SAVED)
 def test_azure_as_saved(tmp_path, content):
-    assert [request[:3] for request in read(read_azure, tmp_path, content)] == EXPECTED
+    assert [request[:3] for request in read(tmp_path, content)] == EXPECTED
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         ("", "is empty"),
-        ("time,in,out\n1,2,3", "needs a header with the columns TIMESTAMP"),
+        ("time,in,out\n1,2,3", "no known trace; it has 'time', 'in', 'out'. Name them with --columns"),
         (HEADER, "no requests"),
         (CLEAN.replace("374", "-1"), "line 2: ContextTokens: '-1' must be a whole number"),
         (CLEAN.replace("374", "1.000"), "line 2: ContextTokens: '1.000'"),
-        (CLEAN.replace(",9", ","), "line 3: GeneratedTokens: ''"),
+        (CLEAN.replace(",9", ","), "line 3: GeneratedTokens: is required"),
         (CLEAN.replace("1313", "1,313"), "line 3: has 4 cells"),
         (with_dates("01/02/2023 10:00:00", "02/02/2023 10:00:00"), "line 2: .* the day or the month may come first"),
         (with_dates("15:46.7", "15:50.9"), "line 2: TIMESTAMP: '15:46.7' is not a date"),
         (with_dates("2023-11-12 10:00:00+99:00", "2023-11-12 10:00:01"), "line 2: TIMESTAMP: .* is not a date"),
-        (with_dates("45246.76", "45246.77"), "line 2: TIMESTAMP: .* is not a date"),
+        (with_dates("45246.76", "45246.77"), "TIMESTAMP: the unit is not known"),
+        (with_dates('"2023-11-12\n10:00:00"', "2023-11-12 10:00:01"), "line 2: TIMESTAMP: .* has several lines"),
+        (f'{HEADER},note\n{FIRST},"two\nlines"\n{SECOND}x', "line 4: GeneratedTokens: '9x'"),
+        (CLEAN + "," * 2**19, "has a line past the limit"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-12], "cannot be read"),
     ],
 )
 def test_azure_refusals_name_the_cause(tmp_path, content, message):
     with pytest.raises(FileError, match=message):
-        read(read_azure, tmp_path, content)
-
-
-def test_mooncake_times_are_milliseconds(tmp_path):
-    rows = '{"timestamp": 4500, "input_length": 513, "output_length": 2, "hash_ids": [0, 7]}\n\n'
-    rows += '{"Timestamp": 3000, "input_length": 5, "output_length": 1}'
-    assert [each[:4] for each in read(read_mooncake, tmp_path, rows)] == [(0, 5, 1, ()), (1.5, 513, 2, (0, 7))]
+        read(tmp_path, content)
 
 
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ('{"timestamp": 0, "output_length": 1}', "line 1: input_length: is required"),
-        ('{"timestamp": 0, "input_length": 0, "output_length": 1}', "line 1: input_length: should be greater"),
-        ('{"timestamp": 0, "input_length": 32, "output_length": 1, "hash_ids": [1, 2]}', "one per 512 tokens makes 1"),
+        ('{"timestamp": 0, "input_length": null, "output_length": 1}', "line 1: input_length: is required"),
+        ('{"timestamp": 0, "input_length": 0, "output_length": 1}', "line 1: input_length: '0' must be a whole number"),
+        ('{"timestamp": 0, "input_length": 1, "output_length": 1, "hash_ids": [1, 2]}', "2 hash ids for a prompt of 1"),
+        ('{"timestamp": 0, "input_length": 1, "output_length": 1, "hash_ids": ["a"]}', "must be a list of whole"),
         ('{"timestamp": 0,', "line 1: is not valid JSON"),
+        ('{"input_lens": [1, 2], "output_lens": [1]}', "output_lens: must be a list as long as input_lens"),
+        ('{"completed": 3, "request_throughput": 1.5}', "save it with --save-detailed"),
+        ("[{}, 3]", "lists 3, where each request must be an object"),
     ],
 )
-def test_mooncake_refusals_name_the_cause(tmp_path, row, message):
+def test_refusals_of_json_name_the_cause(tmp_path, row, message):
     with pytest.raises(FileError, match=message):
-        read(read_mooncake, tmp_path, row)
+        read(tmp_path, row)
 
 
 BURSTGPT = (
@@ -109,36 +111,13 @@ BURSTGPT = (
     ],
 )
 def test_burstgpt_times_are_seconds_and_failed_requests_are_left_out(tmp_path, content):
-    assert [request[:3] for request in read(read_azure, tmp_path, content)] == EXPECTED
+    assert [request[:3] for request in read(tmp_path, content)] == EXPECTED
 
 
 @pytest.mark.parametrize(
     ("time", "message"),
-    [("1.234", "decimals or for thousands"), ("1.2E+06", "not a number of seconds"), ("nan", "not")],
+    [('"1,234"', "decimals or for thousands"), ("1.2E+06", "has lost digits"), ("nan", "not")],
 )
 def test_burstgpt_times_that_could_be_misread_are_refused(tmp_path, time, message):
     with pytest.raises(FileError, match=f"line 4: Timestamp: .*{message}"):
-        read(read_azure, tmp_path, BURSTGPT.replace("8.25", time))
-
-
-def test_a_recording_cut_at_any_byte_keeps_its_whole_steps(tmp_path, caplog):
-    request = {"id": 'é"\\😀', "num_prompt_tokens": 12, "num_computed_tokens": 0, "num_scheduled_tokens": 12}
-    step = {"requests": [request | {"block_ids": [[3]], "num_draft_tokens": None}], "finished": []}
-    header = b'{"version": 1, "config": {"num_blocks": 8}}\n'
-    whole = header + "".join(json.dumps(step, ensure_ascii=escape) + "\n" for escape in (True, True, False)).encode()
-    for end in range(1, len(whole) + 1):
-        caplog.clear()
-        is_cut, num_lines = b"\n" not in whole[end - 1 : end + 1], whole[: end + 1].count(b"\n")
-        if is_cut and num_lines < 2:
-            with pytest.raises(FileError, match=f"line {num_lines + 1}: is not valid JSON"):
-                list(read(Recording, tmp_path, whole[:end]).steps())
-            continue
-        steps = [numbered.fields for numbered in read(Recording, tmp_path, whole[:end]).steps()]
-        assert steps == [step] * (num_lines - 1)
-        assert len(caplog.messages) == is_cut
-
-
-@pytest.mark.parametrize("last", ['{"requests": [\n', '{"requests": [}'])
-def test_any_other_bad_last_line_is_refused(tmp_path, last):
-    with pytest.raises(FileError, match="line 3: is not valid JSON"):
-        list(read(Recording, tmp_path, '{"version": 1, "config": {"num_blocks": 8}}\n{}\n' + last).steps())
+        read(tmp_path, BURSTGPT.replace("8.25", time))

@@ -49,7 +49,7 @@ def main():
     parser.add_argument("trace", nargs="?", type=Path, help="default: the built-in workload")
     parser.add_argument("--requests", type=int, default=300, help="in each of the two stretches")
     options = parser.parse_args()
-    trace, count = read_load(read_lines(options.trace)) if options.trace else builtin_trace(), options.requests
+    trace, count = read_load(read_lines(options.trace)).requests if options.trace else builtin_trace(), options.requests
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         before = serve(folder / "before", folder, trace[:count], "--compilation-config", json.dumps(PRESENT))

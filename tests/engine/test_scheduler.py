@@ -7,7 +7,7 @@ import pytest
 
 from slotwise.analysis.files import read_lines
 from slotwise.analysis.simulator import STEP_BASE_S, STEP_PER_TOKEN_S, Simulator, size_to_trace
-from slotwise.analysis.traces import read_azure
+from slotwise.analysis.traces.reader import read_trace
 from slotwise.vllm.adapter.drive import runner_output
 from tests.benchmarks.peer.host import vllm_config
 from tests.streams import SHARED
@@ -60,7 +60,7 @@ def run_vllm(config, trace):
 # With room to spare, arrivals decide nearly everything. Only a tight cache tries the rules.
 @pytest.mark.parametrize("settings", [{}, {"num_blocks": 1200, "max_num_batched_tokens": 512}], ids=["roomy", "tight"])
 def test_steps_and_rows_agree_with_vllm_within_5_percent(settings):
-    trace = read_azure(list(read_lines(TRACE))[:501])
+    trace = read_trace(read_lines(TRACE), limit=500).requests
     assert len(trace) == 500
     config = size_to_trace(settings, trace)
     simulator = Simulator(config, trace)

@@ -45,9 +45,7 @@ def write_json(path, *values):
 
 
 def write_trace(path, requests):
-    rows = (
-        {"timestamp": at * 1000, "input_length": size, "output_length": output} for at, size, output, *_ in requests
-    )
+    rows = ({"timestamp": at, "prompt_tokens": size, "completion_tokens": output} for at, size, output, *_ in requests)
     return write_json(path, *rows)
 
 

@@ -169,7 +169,7 @@ def test_refusals_name_the_cause_and_write_nothing(recording, tmp_path):
         ([tmp_path], "has no recordings"),
         ([eager], "graph_mode: this config captures no graph"),
         ([recording, eager], "layout is '(padded|flat)' in .* but '(flat|padded)' in "),
-        ([recording, "--budget", 1], "--budget: 0 prompt buckets cannot cover every load; 1 can"),
+        ([recording, "--budget", 1], "--budget: 0 prompt buckets cannot cover every load; 2 can"),
         ([recording, "--budget", 9, "--decode-budget", 3], "--budget: cannot be given together"),
         ([recording, "--max-capture-size", 9], "--max-capture-size: has no meaning for profile gaudi"),
         ([recording, "--warm-up-seconds", "inf"], "must be a finite number"),

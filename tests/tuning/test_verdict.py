@@ -111,7 +111,7 @@ def test_a_rollout_is_checked_by_url_and_becomes_the_baseline(tmp_path, settings
     with local_sidecar() as sidecar, ExitStack() as stack:
         serve(stack, Config(**settings))
         first = tuned(sidecar.url, "--out", out)
-        assert re.search(r"cover \d+ s, from 20.* UTC", first["assumptions"][0])
+        assert re.search(r"cover [\d.]+ m?s, from 20.* UTC", first["assumptions"][0])
         assert (check().exit_code, f"not {first['hash']['after']}" in check().stdout) == (1, True)
         stack.close()
         eventually(lambda: not sidecar.scrape()["slotwise_workers",])

@@ -6,10 +6,11 @@ from typing import Any
 from slotwise.analysis.tuning.inputs import LATEST, read_inputs
 from slotwise.analysis.tuning.playback import play
 from slotwise.analysis.tuning.saving import describe_money, in_money
-from slotwise.planner.errors import FileError, brief
+from slotwise.planner.errors import FileError
 from slotwise.stats.comparison import MIN_OVERLAP, MIN_STEPS, compare_times
 from slotwise.stats.shapes import shapes_hash
 from slotwise.stats.step_times import StepTimes
+from slotwise.views.names import model_name
 
 EXIT_STATUS = {"faster": 0, "slower": 3, "no clear difference": 4, "too little data": 4}
 _LEAST_CHANGE = 0.01  # Over very many steps, even a trace of unlike traffic would pass for a change.
@@ -41,7 +42,8 @@ def comparison_lines(report: Mapping[str, Any]) -> Iterator[str]:
     before, after = report["before"], report["after"]
     for name, side in ("Before:", before), ("After: ", after):
         mean = f" of {side['step_ms']:.4g} ms on average" if side["timed_steps"] else ""
-        yield f"{name} model {brief(side['model'])}, shapes {side['shapes']}, {side['timed_steps']:,} timed steps{mean}"
+        model = model_name(side["model"]) or "unnamed"
+        yield f"{name} model {model}, shapes {side['shapes']}, {side['timed_steps']:,} timed steps{mean}"
     if before["timed_steps"] and after["timed_steps"]:
         shares = f"{before['compared_share']:.0%} of the time before, and {after['compared_share']:.0%} after"
         yield f"The kinds of step that both have hold {shares}."

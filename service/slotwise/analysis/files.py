@@ -18,6 +18,7 @@ MAX_LINES, MAX_LINE_LENGTH, MAX_TEXT_LENGTH = 2**26, 2**28, 2**27
 # Parsed, an empty object or list takes twenty times its size, so the length alone bounds too little.
 MAX_OBJECTS, MAX_LISTS = 2**18, 2**23
 _MAX_PIPED_BYTES = 2**30
+_PIECE_LENGTH = 2**16
 _GZIP_MAGIC = b"\x1f\x8b"
 
 Line = tuple[int, str]
@@ -29,6 +30,7 @@ class Lines:
     def __init__(self, source: Path | bytes, name: object | None = None) -> None:
         """A last line of JSON that is cut short is dropped, with one warning if the file has a `name`."""
         self._source, self._name = source, name
+        self._raw: Any = None
         if isinstance(source, Path) and not source.is_file():  # A pipe can be read only once.
             with _reading(), source.open("rb") as pipe:
                 self._source = pipe.read(_MAX_PIPED_BYTES + 1)
@@ -51,6 +53,24 @@ class Lines:
         if not num_filled:
             raise FileError("is empty")
 
+    def pieces(self, max_line_length: int) -> Iterator[str]:
+        """All of the text, blank lines too, cut at the ends of lines. That is quicker than one line at a time."""
+        with self._opened() as text:
+            while piece := text.read(_PIECE_LENGTH):
+                if len(rest := text.readline(max_line_length + 1)) > max_line_length:
+                    raise FileError(f"has a line past the limit of {max_line_length} characters")
+                yield piece + rest
+
+    @property
+    def num_bytes(self) -> int:
+        with _reading():
+            return self._source.stat().st_size if isinstance(self._source, Path) else len(self._source)
+
+    @property
+    def num_bytes_read(self) -> int:
+        """By the iteration that began last."""
+        return self._raw.tell() if self._raw and not self._raw.closed else self.num_bytes
+
     def head(self, length: int) -> str:
         with self._opened() as text:
             return text.read(length)
@@ -72,6 +92,7 @@ class Lines:
             _reading(),
             source.open("rb") if isinstance(source, Path) else io.BufferedReader(io.BytesIO(source)) as raw,
         ):
+            self._raw = raw
             data: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP_MAGIC) else raw
             with io.TextIOWrapper(data, json.detect_encoding(data.peek(4)[:4]), "backslashreplace") as text:
                 yield text
@@ -111,16 +132,15 @@ def json_objects(lines: Iterable[Line]) -> Iterator[tuple[int, dict[str, Any]]]:
         yield number, value
 
 
-def read_json_object(path: Path) -> dict[str, Any]:
-    return json_object(read_text(path))
+def json_value(text: str) -> Any:
+    try:
+        return _parsed(text)
+    except InputError as error:
+        raise FileError(error) from None
 
 
 def json_object(text: str) -> dict[str, Any]:
-    try:
-        value = _parsed(text)
-    except InputError as error:
-        raise FileError(error) from None
-    if not isinstance(value, dict):
+    if not isinstance(value := json_value(text), dict):
         raise FileError("must hold one JSON object")
     return value
 

@@ -25,8 +25,8 @@ class Pace(NamedTuple):
         return [each._replace(arrival_s=each.arrival_s / self.rate_scale) for each in trace[:: self.replicas]]
 
     def describe(self) -> str:
-        share = "all of the trace" if self.replicas == 1 else f"one of {self.replicas:,} replicas' share of the trace"
-        rate = "its own rate" if self.rate_scale == 1 else f"{self.rate_scale:g} times its rate"
+        share = "one engine" if self.replicas == 1 else f"one of {self.replicas:,} replicas"
+        rate = "the trace's rate" if self.rate_scale == 1 else f"{self.rate_scale:g} times the trace's rate"
         return f"{share}, at {rate}, with {self.step_ms:g} ms a step plus {self.token_ms:g} ms a token"
 
 

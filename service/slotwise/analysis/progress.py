@@ -2,11 +2,15 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Protocol
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from slotwise.analysis.files import Lines
+
+_LEAST_SHOWN_MB = 10
 
 
 class Position(Protocol):
@@ -17,11 +21,31 @@ class Position(Protocol):
     def done(self) -> int: ...
 
 
+class _BytesRead:
+    unit = "MB read"
+
+    def __init__(self, lines: Lines) -> None:
+        self._lines, self.total = lines, lines.num_bytes // 10**6
+
+    @property
+    def done(self) -> int:
+        return self._lines.num_bytes_read // 10**6
+
+
+def showing_reading(lines: Lines) -> AbstractContextManager[Callable[[], None]]:
+    position = _BytesRead(lines)
+    return _showing(position) if position.total >= _LEAST_SHOWN_MB else nullcontext(lambda: None)
+
+
+def showing_progress(workload: Position) -> AbstractContextManager[Callable[[], None]]:
+    Console(stderr=True).print("Starting. The first run also compiles the kernels.")
+    return _showing(workload)
+
+
 @contextmanager
-def showing_progress(workload: Position) -> Iterator[Callable[[], None]]:
+def _showing(workload: Position) -> Iterator[Callable[[], None]]:
     """Yields what to call after each step. A terminal gets a bar, and a log gets a line now and then."""
     console = Console(stderr=True, highlight=False)
-    console.print("Starting. The first run also compiles the kernels.")
     interval_s = 0.2 if console.is_terminal else 10
     columns = TextColumn(workload.unit), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     # No refresh thread: it would take the interpreter in mid-step and show up as latency.

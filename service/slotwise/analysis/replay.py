@@ -94,6 +94,7 @@ def replay(
         "swaps": tally.swaps,
         "latency_us": {"p50": round(p50, 1), "p99": round(p99, 1)},
         "metrics_checked": sidecar is not None,
+        "trace": workload.summary,
         "simulation": workload.simulation(),
         "config": config.to_dict(),
     }

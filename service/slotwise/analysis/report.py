@@ -14,6 +14,7 @@ from slotwise.analysis.pace import Pace
 from slotwise.planner.errors import ConfigError
 from slotwise.planner.shape import BATCH_PHASES
 from slotwise.views.activity import Activity
+from slotwise.views.names import describe_config
 from slotwise.views.render import counted, render_report
 
 
@@ -49,7 +50,7 @@ def describe_run(report: Mapping[str, Any]) -> list[str]:
     config, simulation = report["config"], report["simulation"]
     lines = [
         f"{report['requests']:,} requests in {report['steps']:,} steps, {report['steps_verified']:,} plans verified",
-        f"Profile {config['profile']}: {config['max_num_seqs']:,} rows, {config['max_num_batched_tokens']:,} tokens a "
+        f"{describe_config(config)}: {config['max_num_seqs']:,} rows, {config['max_num_batched_tokens']:,} tokens a "
         f"step, length {config['max_model_len']:,}, {config['num_blocks']:,} blocks",
     ]
     if report["cache_faults"]:
@@ -64,7 +65,7 @@ def describe_run(report: Mapping[str, Any]) -> list[str]:
 
 
 def print_report(report: Mapping[str, Any], console: Console) -> None:
-    console.print("\n".join(describe_run(report)), highlight=False)
+    console.print("\n".join(describe_run(report)), highlight=False, markup=False, emoji=False)
 
     latency = report["latency_us"]
     num_steps, real = report["steps"], sum(report["tokens"].values())

@@ -9,7 +9,7 @@ from typing import Any
 
 from slotwise.analysis.block_pool import BlockPool
 from slotwise.analysis.pace import DEFAULT_PACE, Pace
-from slotwise.analysis.traces import HASH_BLOCK_TOKENS, TraceRequest
+from slotwise.analysis.traces import TraceRequest
 from slotwise.client import Config
 from slotwise.planner.config import Config as BaseConfig
 from slotwise.planner.errors import ConfigError, FileError
@@ -30,24 +30,17 @@ class _Request:
     num_rejected: int | None = None  # Set if it had drafts in the step before.
     tables: list[list[int]] = field(default_factory=list)
 
-    def content(self, group: int, end: int, hash_block_tokens: int) -> Hashable:
+    def content(self, group: int, end: int) -> Hashable:
         """What a block that ends at token `end` holds. Tokens that no hash id covers are the request's own."""
-        hash_block = (end - 1) // hash_block_tokens
+        hash_block = (end - 1) // self.trace.hash_block_tokens
         if end <= self.trace.num_prompt_tokens and hash_block < len(self.trace.hash_ids):
             return group, self.trace.hash_ids[hash_block], end
         return group, self.id, end
 
 
 class Simulator:
-    def __init__(
-        self,
-        config: BaseConfig,
-        trace: Sequence[TraceRequest],
-        hash_block_tokens: int = HASH_BLOCK_TOKENS,
-        pace: Pace = DEFAULT_PACE,
-    ) -> None:
+    def __init__(self, config: BaseConfig, trace: Sequence[TraceRequest], pace: Pace = DEFAULT_PACE) -> None:
         self._config, self._pace = config, pace
-        self._hash_block_tokens = hash_block_tokens
         self._block_sizes = config.tokens_per_block
         self._spare_blocks = _speculative_blocks(config)
         # Nearly every decode neither begins nor fills a block of any group, and so takes a short cut.
@@ -211,7 +204,7 @@ class Simulator:
             return
         for group, size in enumerate(self._block_sizes):
             for column in range(request.num_remembered // size, num_tokens // size):
-                content = request.content(group, (column + 1) * size, self._hash_block_tokens)
+                content = request.content(group, (column + 1) * size)
                 self._pool.remember(request.tables[group][column], content)
                 if self._config.kv_groups[group].recurrent:
                     self._unwritten_states.add(request.tables[group][column])
@@ -223,7 +216,7 @@ class Simulator:
         for group, size in enumerate(self._block_sizes):
             table = []
             for end in range(size, num_cached + 1, size):
-                block = self._pool.find(request.content(group, end, self._hash_block_tokens))
+                block = self._pool.find(request.content(group, end))
                 # A pass can attend to the keys that it writes, but it reads recurrent states before it writes any.
                 if block is None or block in self._unwritten_states:
                     break

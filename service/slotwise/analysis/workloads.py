@@ -1,15 +1,18 @@
 """What replay runs: a config and its steps, from a recording or from a simulated trace."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from slotwise.analysis.files import Line, json_objects, read_lines
+from slotwise.analysis.files import Lines, json_objects, read_lines
 from slotwise.analysis.pace import DEFAULT_PACE, Pace
 from slotwise.analysis.recording import NumberedStep, Recording
 from slotwise.analysis.simulator import Simulator, size_to_trace
-from slotwise.analysis.traces import TraceRequest, builtin_trace, read_azure, read_mooncake
+from slotwise.analysis.traces import TraceRequest, builtin_trace
+from slotwise.analysis.traces.formats import format_with
+from slotwise.analysis.traces.reader import Trace, read_trace
+from slotwise.analysis.traces.reading import DEFAULT_READING, Reading
+from slotwise.analysis.traces.tables import is_json_lines
 from slotwise.planner.counts import StepStats
 from slotwise.planner.errors import ConfigError
 from slotwise.planner.layouts import layout_of
@@ -24,8 +27,15 @@ class SimulatedWorkload:
     unit = "requests"
     snapshot = None
 
-    def __init__(self, trace: list[TraceRequest], settings: dict[str, Any], pace: Pace = DEFAULT_PACE) -> None:
-        """`trace` has only this replica's requests, at the times at which they arrive."""
+    def __init__(
+        self,
+        trace: list[TraceRequest],
+        settings: dict[str, Any],
+        pace: Pace = DEFAULT_PACE,
+        summary: dict[str, Any] | None = None,
+    ) -> None:
+        """`trace` has only this replica's requests, at the times at which they arrive. `summary` is of its file."""
+        self.summary = summary
         self.config, self.pace = size_to_trace(settings, trace), pace
         self.num_requests = self.total = len(trace)
         self._simulator = Simulator(self.config, trace, pace=pace)
@@ -48,6 +58,7 @@ class SimulatedWorkload:
 
 class RecordedWorkload:
     unit = "steps"
+    summary = None
 
     def __init__(self, recording: Recording, settings: dict[str, Any], limit: int | None) -> None:
         self.config = recording.config(settings)
@@ -78,19 +89,27 @@ Workload = SimulatedWorkload | RecordedWorkload
 
 
 def load_workload(
-    path: Path | None, settings: dict[str, Any], limit: int | None, pace: Pace = DEFAULT_PACE
+    path: Path | None,
+    settings: dict[str, Any],
+    limit: int | None,
+    pace: Pace = DEFAULT_PACE,
+    reading: Reading = DEFAULT_READING,
 ) -> Workload:
     """`settings` override the config that the file implies."""
-    load = builtin_trace() if path is None else read_load(read_lines(path))
-    if not isinstance(load, Recording):
-        return SimulatedWorkload(pace.arrivals(load)[:limit], settings, pace)
-    require_default(pace)
+    if path is None:
+        require_default(DEFAULT_PACE, reading)
+        return SimulatedWorkload(pace.arrivals(builtin_trace())[:limit], settings, pace)
+    if isinstance(load := read_load(read_lines(path), reading, pace, limit), Trace):
+        return SimulatedWorkload(load.requests, settings, pace, load.summary)
+    require_default(pace, reading)
     return RecordedWorkload(load, settings, limit)
 
 
-def require_default(pace: Pace) -> None:
+def require_default(pace: Pace, reading: Reading) -> None:
     if pace != DEFAULT_PACE:
         raise ConfigError("--replicas, --rate-scale and --step-time apply only to a request trace")
+    if reading != DEFAULT_READING:
+        raise ConfigError("--columns, --time-unit, --request-rate, --start and --duration apply only to a trace's file")
 
 
 def as_the_engine_runs(workload: Workload) -> Follower:
@@ -108,9 +127,12 @@ def as_the_engine_runs(workload: Workload) -> Follower:
     return stats_of
 
 
-def read_load(lines: Iterable[Line]) -> Recording | list[TraceRequest]:
+def read_load(
+    lines: Lines, reading: Reading = DEFAULT_READING, pace: Pace = DEFAULT_PACE, limit: int | None = None
+) -> Recording | Trace:
     """The kind of file is told from its content."""
-    if not any(text.lstrip().startswith("{") for _, text in islice(lines, 10)):
-        return read_azure(lines)
-    _, first = next(json_objects(lines))
-    return Recording(lines) if first.keys() & {"version", "config", "requests"} else read_mooncake(lines)
+    if is_json_lines(lines):
+        _, first = next(json_objects(lines))
+        if first.keys() & {"version", "config", "requests"} and not format_with(first, True, reading.formats):
+            return Recording(lines)
+    return read_trace(lines, reading, pace, limit)

@@ -21,7 +21,7 @@ Profile = Annotated[str | None, flag("profile", "cuda (the default), cuda-v2, ga
 Target = Annotated[
     str | None, flag("target", "A sidecar's unix:///path or HOST:PORT, or embedded. Default: start a sidecar.")
 ]
-ConfigFile = Annotated[Path | None, flag("config", "A JSON file of config fields, which override the defaults.")]
+ConfigFile = Annotated[Path | None, flag("config", "A JSON file of settings, or vLLM's --compilation-config.")]
 Model = Annotated[str | None, flag("model", "Take only this model's recordings and histograms.")]
 DeviceHourPrice = Annotated[
     float | None, flag("device-hour-price", "What one device costs an hour, to give the gain in money.", min=0, max=1e9)
@@ -31,6 +31,16 @@ RateScale = Annotated[float, flag("rate-scale", "Makes a trace's requests arrive
 StepTime = Annotated[
     str | None, flag("step-time", "A simulated step's milliseconds, plus any for each token. Default: 25+0.025.")
 ]
+Columns = Annotated[str | None, flag("columns", "TIME,PROMPT,OUTPUT: the column names of a trace in another format.")]
+TimeUnit = Annotated[str | None, flag("time-unit", "s, ms, us or ns: the unit of a trace's times.")]
+RequestRate = Annotated[float | None, flag("request-rate", "Make up a trace's arrivals, this many a second.")]
+Start = Annotated[str | None, flag("start", "Take a trace from this long after its first request, such as 36h.")]
+Duration = Annotated[str | None, flag("duration", "Take only this much of a trace, such as 30m.")]
+
+
+def tell(line: str) -> None:
+    """Beside the report, which is on standard output."""
+    typer.echo(line, err=True)
 
 
 def _say(problem: str) -> None:
@@ -56,11 +66,15 @@ def require_number(value: float | None, name: str) -> None:
 
 def read_settings(config: Path | None, gaudi_env: bool) -> dict[str, Any]:
     """The file wins over the variables."""
-    from slotwise.analysis.files import read_json_object
+    from slotwise.analysis.engine_config import as_settings
+    from slotwise.analysis.files import json_object, read_text
     from slotwise.client import read_gaudi_env
 
     with reporting(config):
-        variables, file = read_gaudi_env() if gaudi_env else {}, read_json_object(config) if config else {}
+        variables = read_gaudi_env() if gaudi_env else {}
+        # vLLM takes its config on the command line, so it may be pasted here as it is.
+        text = "{}" if not config else str(config) if str(config).startswith("{") else read_text(config)
+        file = as_settings(json_object(text))
     settings: dict[str, Any] = _merged(variables, file)
     return settings
 

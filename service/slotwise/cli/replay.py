@@ -9,16 +9,22 @@ from typing import Annotated
 import typer
 
 from slotwise.cli.options import (
+    Columns,
     ConfigFile,
+    Duration,
     GaudiEnv,
     Profile,
     RateScale,
     Replicas,
+    RequestRate,
+    Start,
     StepTime,
     Target,
+    TimeUnit,
     flag,
     read_settings,
     reporting,
+    tell,
 )
 from slotwise.planner.errors import ConfigError
 
@@ -26,12 +32,17 @@ from slotwise.planner.errors import ConfigError
 def replay(
     file: Annotated[
         Path | None,
-        typer.Argument(help="One recording, or an Azure, BurstGPT or Mooncake trace. Default: a built-in workload."),
+        typer.Argument(help="A recording, or a request trace as CSV or JSON. Default: a built-in workload."),
     ] = None,
     profile: Profile = None,
     config: ConfigFile = None,
     target: Target = None,
     limit: Annotated[int | None, flag("limit", "Replay only this many requests.", min=1)] = None,
+    columns: Columns = None,
+    time_unit: TimeUnit = None,
+    request_rate: RequestRate = None,
+    start: Start = None,
+    duration: Duration = None,
     replicas: Replicas = 1,
     rate_scale: RateScale = 1,
     step_time: StepTime = None,
@@ -46,6 +57,8 @@ def replay(
     from slotwise.analysis.progress import showing_progress
     from slotwise.analysis.replay import replay as run_replay
     from slotwise.analysis.report import describe_run, print_report, require_writable, write_report
+    from slotwise.analysis.traces.reader import describe_trace
+    from slotwise.analysis.traces.reading import read_options
     from slotwise.analysis.workloads import load_workload
     from slotwise.views.activity import Activity
 
@@ -58,12 +71,15 @@ def replay(
         if html:
             require_writable(html, file, config)
         pace = read_pace(replicas, rate_scale, step_time)
+        reading = read_options(columns, time_unit, request_rate, start, duration)
         try:
-            workload = load_workload(file, settings | ({"profile": profile} if profile else {}), limit, pace)
+            workload = load_workload(file, settings | ({"profile": profile} if profile else {}), limit, pace, reading)
         except ConfigError as error:
             if profile and error.field == "profile":
                 raise ConfigError(error.problem, "--profile") from None
             raise ConfigError(str(error), str(config) if config else None) from None
+        if notes := [describe_trace(workload.summary)] if workload.summary else []:
+            tell(*notes)
         activity = Activity(workload.config) if html else None
         with showing_progress(workload) as on_step:
             report = run_replay(workload, target, on_step, activity)
@@ -74,4 +90,4 @@ def replay(
     if html and activity:
         title = f"Replay of {file.name if file else 'the built-in workload'}"
         with reporting():
-            write_report(html, activity, title, describe_run(report))
+            write_report(html, activity, title, [*notes, *describe_run(report)])

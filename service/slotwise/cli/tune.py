@@ -8,17 +8,23 @@ from typing import Annotated
 import typer
 
 from slotwise.cli.options import (
+    Columns,
     ConfigFile,
     DeviceHourPrice,
+    Duration,
     GaudiEnv,
     Model,
     RateScale,
     Replicas,
+    RequestRate,
+    Start,
     StepTime,
+    TimeUnit,
     flag,
     read_settings,
     reporting,
     require_number,
+    tell,
 )
 from slotwise.planner.errors import ConfigError
 from slotwise.planner.limits import INT32_MAX, MAX_BUCKETS, MAX_CAPTURE_SIZE
@@ -54,6 +60,11 @@ def tune(
     allow_larger_buckets: Annotated[
         bool, flag("allow-larger-buckets", "Let a bucket take more memory than the present largest.")
     ] = False,
+    columns: Columns = None,
+    time_unit: TimeUnit = None,
+    request_rate: RequestRate = None,
+    start: Start = None,
+    duration: Duration = None,
     replicas: Replicas = 1,
     rate_scale: RateScale = 1,
     step_time: StepTime = None,
@@ -79,6 +90,7 @@ def tune(
 
     from slotwise.analysis.pace import read_pace
     from slotwise.analysis.report import require_writable, write_report
+    from slotwise.analysis.traces.reading import read_options
     from slotwise.analysis.tuning import engine_file, fit
     from slotwise.analysis.tuning.check import check, check_lines
     from slotwise.analysis.tuning.inputs import read_inputs
@@ -91,10 +103,11 @@ def tune(
     files, settings = files or [], read_settings(config, gaudi_env) | ({"profile": profile} if profile else {})
     with reporting():
         two_lists = None if vllm is None else has_two_lists(vllm)
+        reading = read_options(columns, time_unit, request_rate, start, duration)
         if checked:
             if out or html or not (files or config or profile or gaudi_env or vllm):
                 raise ConfigError("writes nothing, and needs --config or an input to compare with", "--check")
-            result = check(checked, files, settings, model, two_lists)
+            result = check(checked, files, settings, model, two_lists, reading)
             print(json.dumps(result) if as_json else "\n".join(check_lines(checked, result)))
             raise typer.Exit(0 if result["matches"] else 1)
         if not files:
@@ -102,7 +115,8 @@ def tune(
         if warm_up_s is not None and not math.isfinite(warm_up_s * MAX_BUCKETS):
             raise ConfigError("must be a finite number", "--warm-up-seconds")
         require_number(device_hour_price, "--device-hour-price")
-        inputs = read_inputs(files, settings, model, two_lists, read_pace(replicas, rate_scale, step_time))
+        pace = read_pace(replicas, rate_scale, step_time)
+        inputs = read_inputs(files, settings, model, two_lists, pace, reading=reading, say=tell)
         others = [config, *map(Path, files), *(Path(part.name) for parts in inputs.workers for part in parts)]
         if out:
             require_writable(out, *others, flag="--out")
@@ -120,7 +134,7 @@ def tune(
             device_hour_price,
         )
         activity = Activity(inputs.config) if html else None
-        shapes, report = fit.tune(inputs, options, lambda line: typer.echo(line, err=True), activity)
+        shapes, report = fit.tune(inputs, options, tell, activity)
         report |= {"out": None, "apply": None}
         if out and (report["helps"] or force):
             engine_file.write_shapes(out, inputs.config, shapes)
@@ -130,7 +144,7 @@ def tune(
         if as_json:
             print(json.dumps(report))
         else:
-            print_tuning(report, Console(markup=False, highlight=False))
+            print_tuning(report, Console(markup=False, emoji=False, highlight=False))
         if html and activity:
             title = f"Tuning of {', '.join(Path(name).name for name in files)}"
             write_report(html, activity, title, tuning=tuning_section(report))

@@ -34,9 +34,10 @@ def generate(worker: PagedWorker, prompts: Prompts, max_tokens: int, stop: Colle
         return prefixes.setdefault((before, token), len(prefixes))
 
     trace = [
-        TraceRequest(0, len(each), max_tokens, (*accumulate(each, prefix_id, initial=-1),)[1:]) for each in prompts
+        TraceRequest(0, len(each), max_tokens, (*accumulate(each, prefix_id, initial=-1),)[1:], hash_block_tokens=1)
+        for each in prompts
     ]
-    scheduler = Simulator(worker.planner.config, trace, hash_block_tokens=1)
+    scheduler = Simulator(worker.planner.config, trace)
     unsent = dict(zip(scheduler.req_ids, prompts, strict=True))
     outputs: dict[str, list[int]] = {req_id: [] for req_id in unsent}
     for step in scheduler.steps():

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from slotwise.analysis.traces.reading import Reading
 from slotwise.analysis.tuning.download import is_url
 from slotwise.analysis.tuning.engine_file import read_record, read_shapes
 from slotwise.analysis.tuning.fit import with_shapes
@@ -22,7 +23,12 @@ _FROM_RECORD = ("profile", "num_blocks", "max_model_len")
 
 
 def check(
-    path: Path, sources: Sequence[str], settings: dict[str, Any], model: str | None, two_lists: bool | None
+    path: Path,
+    sources: Sequence[str],
+    settings: dict[str, Any],
+    model: str | None,
+    two_lists: bool | None,
+    reading: Reading,
 ) -> dict[str, Any]:
     """The other config is the inputs', or without any the one that `settings` make."""
     with naming(path):
@@ -30,7 +36,7 @@ def check(
     assumed = [] if sources else [name for name in _FROM_RECORD if name in record and settings.get(name) is None]
     live = []
     if sources:
-        inputs = read_inputs(sources, settings, model, two_lists)
+        inputs = read_inputs(sources, settings, model, two_lists, reading=reading)
         config, live = inputs.config, [each for each in inputs.origins if is_url(each.name)]
     else:
         settings = {"num_blocks": 1} | settings | {name: record[name] for name in assumed}

@@ -13,6 +13,8 @@ from slotwise.analysis.pace import DEFAULT_PACE, Pace
 from slotwise.analysis.recording import Recording, overridden, read_if_begun, recordings_in
 from slotwise.analysis.simulator import size_to_trace
 from slotwise.analysis.traces import TraceRequest
+from slotwise.analysis.traces.reader import describe_trace
+from slotwise.analysis.traces.reading import DEFAULT_READING, Reading
 from slotwise.analysis.tuning.assumptions import baseline_lines, simulation_lines, span_lines
 from slotwise.analysis.tuning.baseline import Origin, origin_of_recordings, running_now
 from slotwise.analysis.tuning.download import download, is_url
@@ -23,6 +25,7 @@ from slotwise.analysis.workloads import RecordedWorkload, SimulatedWorkload, Wor
 from slotwise.planner.config import Config
 from slotwise.planner.errors import FileError, brief
 from slotwise.stats.shapes import IDENTITY, ShapeHistogram, read_shapes_document, shapes_hash
+from slotwise.views.names import model_name
 from slotwise.wire import MAX_PLAIN_BYTES
 
 logger = logging.getLogger(__name__)
@@ -62,6 +65,8 @@ def read_inputs(
     two_lists: bool | None = None,
     pace: Pace = DEFAULT_PACE,
     shapes: str | None = None,
+    reading: Reading = DEFAULT_READING,
+    say: Callable[[str], None] = lambda _: None,
 ) -> Inputs:
     """`settings` override each input's config. With `model`, inputs that name another are left out.
 
@@ -71,6 +76,7 @@ def read_inputs(
     workers: list[list[Part]] = []
     histograms: list[tuple[str, Config, ShapeHistogram]] = []
     traces: list[tuple[str, list[TraceRequest]]] = []
+    assumptions: list[str] = []
     for source in sources:
         if not is_url(source) and Path(source).is_dir():
             workers += _read_folder(Path(source), settings, two_lists)
@@ -80,15 +86,17 @@ def read_inputs(
             if is_url(source) or _HISTOGRAM.match(lines.head(MAX_PLAIN_BYTES)):
                 found = _read_histograms(lines.text())
                 histograms += [(source, _config_of(each, settings, two_lists), each) for each in found]
-            elif isinstance(load := read_load(lines), Recording):
+            elif isinstance(load := read_load(lines, reading, pace), Recording):
                 workers.append([_recorded(Path(source), load, settings, two_lists)])
-            elif len(load := pace.arrivals(load)) < MIN_REQUESTS:
-                raise FileError(f"too little data to fit: {len(load)} requests, where {MIN_REQUESTS} are the least")
             else:
-                traces.append((source, load))
+                assumptions.append(describe_trace(load.summary))
+                say(assumptions[-1])
+                if (count := len(load.requests)) < MIN_REQUESTS:
+                    raise FileError(f"too little data to fit: {count} requests, where {MIN_REQUESTS} are the least")
+                traces.append((source, load.requests))
     if model is not None:
-        workers = [parts for parts in workers if parts[0].config.model == model]
-        histograms = [each for each in histograms if each[1].model == model]
+        workers = [parts for parts in workers if _is_named(parts[0].config, model)]
+        histograms = [each for each in histograms if _is_named(each[1], model)]
     origins = [origin_of_recordings(parts[-1].config, [part.name for part in parts]) for parts in workers]
     origins += [Origin(name, config, each.span, each.num_workers) for name, config, each in histograms]
     if shapes and origins:
@@ -99,7 +107,6 @@ def read_inputs(
         histograms = [each for each in histograms if shapes_hash(each[1]) == shapes]
         _require_one_model([each.config for each in origins])
         origins = [each for each in origins if shapes_hash(each.config) == shapes]
-    assumptions: list[str] = []
     if traces:
         with naming(", ".join(name for name, _ in traces)):
             requests = [request for _, trace in traces for request in trace]
@@ -113,7 +120,7 @@ def read_inputs(
         origins += [Origin(part.name, config) for part in simulated]
         assumptions += simulation_lines(config, given, pace)
     else:
-        require_default(pace)
+        require_default(pace, reading)
     if not origins:
         problem = f"too little data to fit: no input has a worker{f' of {brief(model)}' if model else ''}"
         raise FileError(f"{problem}; a sidecar knows an observed engine only once it has had traffic")
@@ -198,9 +205,14 @@ def _has_changed(baseline: Origin, name: str, config: Config) -> bool:
     return bool(changed)
 
 
+def _is_named(config: Config, model: str) -> bool:
+    """By its whole name, or as pages and messages shorten it."""
+    return model in (config.model, model_name(config.model))
+
+
 def _require_one_model(configs: list[Config]) -> None:
     if len(models := sorted({config.model for config in configs} - {""})) > 1:
-        raise FileError(f"the inputs have several models, {brief(models)}; choose one with --model")
+        raise FileError(f"the inputs have several models, {brief([*map(model_name, models)])}; choose one with --model")
 
 
 def _require_alike(baseline: Origin, configs: list[tuple[str, Config]]) -> None:
