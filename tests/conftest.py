@@ -38,6 +38,7 @@ SLOW = [
     "transports/test_shared_memory.py",
     "tuning/test_fitted_buckets.py",
     "views/test_browser.py",
+    "views/test_live_page.py",
 ]
 
 

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from tests.commands import REQUIRED
+from tests.commands import REQUIRED, eventually
 
 _HAS_BROWSER = shutil.which("chromium") and shutil.which("chromedriver") and find_spec("selenium")
 needs_browser = pytest.mark.skipif(
@@ -56,8 +56,26 @@ def texts(browser, selector):
     return [" ".join(text.split()) for text in browser.execute_script(script, selector)]
 
 
+def events(browser, method):
+    """The parameters of each such event since the last call."""
+    logged = (json.loads(entry["message"])["message"] for entry in browser.get_log("performance"))
+    return [each["params"] for each in logged if each["method"] == method]
+
+
 def requested(browser):
     """The URLs that pages asked for since the last call."""
-    events = (json.loads(entry["message"])["message"] for entry in browser.get_log("performance"))
-    urls = {each["params"]["request"]["url"] for each in events if each["method"] == "Network.requestWillBeSent"}
-    return urls - {"data:,"}
+    return {each["request"]["url"] for each in events(browser, "Network.requestWillBeSent")} - {"data:,"}
+
+
+def until(condition):
+    return eventually(condition, timeout_s=60, interval_s=0.3)
+
+
+def require_sound(browser):
+    """No markup came from a caller's text, the styles apply, and nothing is wider than a phone or a desktop."""
+    assert texts(browser, "img, main script, [onclick], [onerror]") == []
+    assert browser.execute_script("return getComputedStyle(document.querySelector('main')).display") == "grid"
+    for width in (360, 1280):
+        resize(browser, width)
+        assert browser.execute_script("return document.documentElement.scrollWidth") <= width
+    assert browser.get_log("browser") == []

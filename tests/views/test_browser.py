@@ -15,8 +15,7 @@ from slotwise.analysis.workloads import load_workload
 from slotwise.client import StepError, connect
 from slotwise.views.activity import Activity
 from tests.cases import config, new, step
-from tests.commands import eventually
-from tests.views.browser import chromium, needs_browser, requested, resize, texts
+from tests.views.browser import chromium, needs_browser, requested, require_sound, texts, until
 from tests.views.pages import HOSTILE, prompt, stats_of
 
 pytestmark = needs_browser
@@ -56,10 +55,6 @@ def behind_prefix(url):
             server.shutdown()
 
 
-def until(condition):
-    return eventually(condition, timeout_s=60, interval_s=0.3)
-
-
 def number(text):
     return int(text.split()[0].replace(",", ""))
 
@@ -78,19 +73,10 @@ def figures(browser):
     return {key: number(text) for key, text in found.items()}
 
 
-def require_sound(browser):
-    """No markup came from a caller's text, the styles apply, and nothing is wider than a phone or a desktop."""
-    assert texts(browser, "img, main script, [onclick], [onerror]") == []
-    assert browser.execute_script("return getComputedStyle(document.querySelector('main')).display") == "grid"
-    for width in (360, 1280):
-        resize(browser, width)
-        assert browser.execute_script("return document.documentElement.scrollWidth") <= width
-    assert browser.get_log("browser") == []
-
-
 def watch_a_fleet(browser, sidecar, base, workers):
-    browser.get(f"{base}/debug/")
+    browser.get(f"{base}/")
     assert texts(browser, "h2") == ["No worker has attached yet"]
+    assert texts(browser, "pre")[0] == f"SLOTWISE_OBSERVE={sidecar.target} vllm serve MODEL"
     require_sound(browser)
     browser.execute_script("window.neverReloaded = true")
 
@@ -134,7 +120,7 @@ def watch_a_fleet(browser, sidecar, base, workers):
     problems = texts(browser, "#workers .problem")
     assert sum(each.startswith(f"Last refusal: request '{HOSTILE[0]}'") for each in problems) == len(FLEET)
     assert any(each.startswith("Warning: the fullest decode batch") for each in problems)
-    assert [url for url in requested(browser) if not url.startswith(f"{base}/debug")] == []
+    assert [url for url in requested(browser) if not url.startswith(f"{base}/debug")] == [f"{base}/"]
     links = browser.execute_script("return [...document.querySelectorAll('footer a')].map(each => each.href)")
     assert [httpx.get(link, trust_env=False, timeout=30).status_code for link in links] == [200] * 3
 
@@ -156,8 +142,3 @@ def test_the_page_and_a_report_in_one_browser(tmp_path):
                 watch_a_fleet(browser, sidecar, base, workers)
             until(lambda: texts(browser, "#workers h2") == ["Workers 0 attached"])
             assert len(texts(browser, "#configs a")) == len(FLEET)
-
-            sidecar.process.terminate()
-            until(lambda: texts(browser, "#status")[0].startswith("Stale"))
-            browser.find_element("id", "pause").click()
-            assert texts(browser, "#status, #pause") == ["Paused", "Resume"]

@@ -31,12 +31,12 @@ def debug(fleet):
     return Debug(fleet, FaultLog())
 
 
-def page(debug, *workers, number=None):
-    return "".join(debug.page(workers, number))
+def page(debug, *workers, key=None):
+    return "".join(debug.page(workers, key))
 
 
 def steps_by_model(debug):
-    return {each.config.model: each.steps for each in read_shapes_document(json.loads(debug.shapes()))}
+    return {each.config.model: each.steps for each in read_shapes_document(json.loads(debug.shapes([])))}
 
 
 def test_workers_that_differ_only_in_identity_share_a_histogram(fleet, debug):
@@ -50,7 +50,7 @@ def test_totals_keep_the_steps_of_groups_that_are_forgotten(fleet):
     for number in range(2 * MAX_RETIRED):
         Worker(fleet, config(model=str(number))).group.add(stats_of(config(), prompt()))
     assert len(fleet.groups()) == MAX_RETIRED
-    assert fleet.totals().tokens["prefill"] == 3 * 2 * MAX_RETIRED
+    assert sum(each.tally.tokens["prefill"] for each in fleet.totals().values()) == 3 * 2 * MAX_RETIRED
 
 
 def test_the_latest_configs_outlive_their_workers_and_attached_ones_always_stay(fleet, debug):
@@ -59,7 +59,27 @@ def test_the_latest_configs_outlive_their_workers_and_attached_ones_always_stay(
     for number in range(3 * MAX_RETIRED):
         Worker(fleet, config(model=str(number))).group.add(stats)
     assert set(steps_by_model(debug)) == {"attached", *map(str, range(2 * MAX_RETIRED, 3 * MAX_RETIRED))}
-    assert "no longer has the config" in page(debug, number=2)
+
+
+def test_a_configs_address_follows_from_its_settings_alone():
+    settings = config(model="a"), config(model="b"), config(model="a", profile="gaudi")
+    keys, after_restart = (
+        [Worker(fleet, each).group.key for each in order]
+        for fleet, order in [(Fleet(), settings), (Fleet(), settings[::-1])]
+    )
+    assert (len(set(keys)), keys) == (3, after_restart[::-1])
+
+
+def test_an_address_shows_its_own_load_or_none(fleet, debug):
+    worker = Worker(fleet, config(model="only"))
+    worker.group.add(stats_of(worker.config, prompt()))
+    own, other = page(debug, worker, key=worker.group.key), page(debug, worker, key="0" * 24)
+    assert ('id="gone"' in own, 'id="waste"' in own) == (False, True)
+    assert ('id="gone"' in other, 'id="waste"' in other, f"?config={worker.group.key}" in other) == (True, False, True)
+
+
+def test_the_root_leads_to_the_page_and_keeps_a_path_prefix(http):
+    assert http.get("/").headers["location"] == "debug"
 
 
 def test_nothing_keeps_the_plan_of_a_worker_that_has_left(fleet, debug):
@@ -90,7 +110,7 @@ def test_a_page_stays_small_with_many_workers_and_buckets(fleet, debug):
     workers = [Worker(fleet, config(model=f"{n}{'m' * 500}") if n else settings, n) for n in range(128)]
     workers[-1].last_refusal = "no " * 10_000
     html = page(debug, *workers)
-    assert len(html) < 70_000
+    assert len(html) < 110_000
     assert html.count('<tr id="worker-') == MAX_WORKERS_DRAWN
     assert "Last refusal" in html
     assert "0 used, 16,384 unused" in part(html, "shapes-decode")
@@ -143,4 +163,4 @@ def test_the_page_forbids_everything_from_outside(http):
     policy = dict(each.split(" ", 1) for each in http.get("/debug").headers["content-security-policy"].split("; "))
     assert policy["default-src"] == policy["frame-ancestors"] == "'none'"
     assert all(re.fullmatch(r"'none'|'self'|data:|'sha256-\S+'", sources) for sources in policy.values())
-    assert [http.get("/debug", params={"config": number}).status_code for number in ("x", 10**30)] == [422, 200]
+    assert [http.get("/debug", params={"config": number}).status_code for number in ("x", 10**30)] == [200, 200]

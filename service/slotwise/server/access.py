@@ -27,7 +27,9 @@ def guard(token: str, is_local: bool) -> Callable[[Request, Next], Awaitable[Res
             return _refusal(HTTPStatus.FORBIDDEN, "closed beyond loopback: start the sidecar with SLOTWISE_HTTP_TOKEN")
         if not secrets.compare_digest(_presented(request.headers.get("authorization", "")), token.encode()):
             problem = "needs the sidecar's SLOTWISE_HTTP_TOKEN, as a bearer token or as the password"
-            return _refusal(HTTPStatus.UNAUTHORIZED, problem, {"WWW-Authenticate": 'Basic realm="Slotwise"'})
+            # A browser asks for the password whenever it is offered Basic, even for the page's own refreshes.
+            scheme = "Bearer" if "slotwise-refresh" in request.headers else "Basic"
+            return _refusal(HTTPStatus.UNAUTHORIZED, problem, {"WWW-Authenticate": f'{scheme} realm="Slotwise"'})
         return await call_next(request)
 
     return check

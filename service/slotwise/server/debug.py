@@ -33,19 +33,23 @@ class Debug:
     def __init__(self, fleet: Fleet, faults: FaultLog) -> None:
         self._faults = faults
         self._fleet = fleet
+        self.grpc_address = ""  # For the page to tell users, once it is bound.
         self.unobserved: Sequence[UnobservedEngine] = ()
         # The templates are compiled now, so that no worker waits for the GIL while that happens.
         for name in ("debug", "base", "faults", "time", "activity", "charts", "batch", "usage"):
             TEMPLATES.get_template(f"{name}.html")
 
-    def page(self, workers: Sequence[Worker], number: int | None = None) -> Iterator[str]:
-        """The views of config `number`. Without it, those of the longest-attached worker or else of the last step."""
+    def page(self, workers: Sequence[Worker], key: str | None = None) -> Iterator[str]:
+        """The views of the config with this key. Without one, of the longest-attached worker or else the last step."""
         members = [(worker, worker.group) for worker in workers]
         sizes = Counter(group for _, group in members)
-        # Attached groups keep their places, so that a tab does not move under the pointer.
         groups = [*sizes, *sorted(set(self._fleet.groups()) - set(sizes), key=lambda group: -group.last_step_s)]
-        chosen = next((group for group in groups if group.number == number), groups[0] if groups else None)
-        tabs = groups[:_MAX_TABS] if chosen in groups[:_MAX_TABS] else [*groups[: _MAX_TABS - 1], chosen]
+        chosen = next((group for group in groups if key in (None, group.key)), None)
+        # Tabs are in a fixed order, so that they do not move under the pointer as workers come and go.
+        tabs = sorted(
+            sorted(groups, key=lambda group: group is not chosen)[:_MAX_TABS],
+            key=lambda group: (group.config.model, group.key),
+        )
         troubled = [worker for worker in workers if worker.last_refusal or worker.warnings]
         members.sort(key=lambda each: (not each[0].last_refusal, not each[0].warnings, each[1] is not chosen))
         return TEMPLATES.get_template("debug.html").generate(
@@ -53,8 +57,9 @@ class Debug:
             fault_totals=self._faults.totals(),
             chosen=chosen,
             unguarded=chosen and [at for at, group in enumerate(chosen.config.kv_groups) if not group.guarded],
-            is_gone=number is not None and (chosen is None or chosen.number != number),
-            tabs=[(group, sizes[group]) for group in tabs if group],
+            is_gone=key is not None and chosen is None,
+            grpc_address=self.grpc_address,
+            tabs=[(group, sizes[group]) for group in tabs],
             num_groups=len(groups),
             activity=chosen and chosen.activity(),
             timed=chosen and time_summary(chosen.shapes.times, chosen.host_us, chosen.lost.read()),
@@ -78,11 +83,11 @@ class Debug:
         describing = threading.Lock()
 
         @router.get("", response_class=HTMLResponse)
-        def page(config: int | None = None) -> Response:
+        def page(config: str = "") -> Response:
             """Where the padding comes from."""
-            is_known = config is None or any(group.number == config for group in self._fleet.groups())
-            number = config if is_known else 0  # All unknown numbers share one rendering.
-            return HTMLResponse(pages.get(number, lambda: self.page(workers(), number)), headers=_HEADERS)
+            is_known = any(group.key == config for group in self._fleet.groups())
+            key = config if is_known else "" if config else None  # All unknown keys share one rendering.
+            return HTMLResponse(pages.get(key, lambda: self.page(workers(), key)), headers=_HEADERS)
 
         @router.get("/", include_in_schema=False)
         async def without_slash() -> Response:
@@ -98,7 +103,7 @@ class Debug:
                     yield self.shapes(attached)
 
             # An engine that has just come or gone must show at once, for `tune --check`.
-            return json_in_chunks(documents.get(frozenset(each.group.number for each in workers()), settled))
+            return json_in_chunks(documents.get(frozenset(each.group.key for each in workers()), settled))
 
         @router.get("/faults/{number}")
         def evidence(number: int) -> Response:

@@ -1,6 +1,7 @@
 """Workers that share a config share what is remembered of their steps."""
 
-import itertools
+import hashlib
+import json
 import threading
 import time
 import weakref
@@ -11,11 +12,12 @@ from slotwise.planner.config import Config
 from slotwise.planner.counts import StepStats
 from slotwise.planner.layouts import layout_of
 from slotwise.stats.lost_time import LostTime
-from slotwise.stats.shapes import IDENTITY, ShapeHistogram
+from slotwise.stats.shapes import ShapeHistogram, shape_settings
 from slotwise.stats.tally import Tally
 from slotwise.stats.timed_steps import Untimed, is_plausible
 from slotwise.views.activity import Activity
 
+KEY_LENGTH = 24
 MAX_RETIRED = 16
 WINDOW_S = 15 * 60
 MAX_MODELS = 32  # Each is a label on a hundred series. Those that come later share one.
@@ -32,8 +34,8 @@ class ModelTotals:
 class Group:
     """The workers whose configs differ only in which worker they are."""
 
-    def __init__(self, number: int, config: Config, model: str) -> None:
-        self.number = number
+    def __init__(self, key: str, config: Config, model: str) -> None:
+        self.key = key  # It follows from the config, so an address with it means the same after a restart.
         self.model = model  # As a label.
         self.config = config
         self.shapes = ShapeHistogram(config)
@@ -82,20 +84,17 @@ class Fleet:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._numbers = itertools.count(1)
-        self._groups: dict[tuple[object, ...], Group] = {}
+        self._groups: dict[str, Group] = {}
         # For each model ever seen, the steps of its groups that are gone, so that no counter ever falls.
         self._forgotten: dict[str, ModelTotals] = {}
 
     def join(self, config: Config, member: object) -> Group:
-        settings = tuple(value for name, value in vars(config).items() if name not in IDENTITY)
+        key = hashlib.sha256(json.dumps(shape_settings(config), sort_keys=True).encode()).hexdigest()[:KEY_LENGTH]
         with self._lock:
-            group = self._groups.get(settings)
+            group = self._groups.get(key)
             if group is None:
                 has_room = config.model in self._forgotten or len(self._forgotten) < MAX_MODELS
-                group = self._groups[settings] = Group(
-                    next(self._numbers), config, config.model if has_room else OTHER_MODELS
-                )
+                group = self._groups[key] = Group(key, config, config.model if has_room else OTHER_MODELS)
                 self._forgotten.setdefault(group.model, ModelTotals())
             group.members.add(member)
             self._forget()
@@ -119,6 +118,6 @@ class Fleet:
         return totals
 
     def _forget(self) -> None:
-        retired = [(settings, group) for settings, group in self._groups.items() if not group.members]
-        for settings, group in sorted(retired, key=lambda each: each[1].last_step_s)[:-MAX_RETIRED]:
-            self._groups.pop(settings).add_totals_to(self._forgotten[group.model])
+        retired = [(key, group) for key, group in self._groups.items() if not group.members]
+        for key, group in sorted(retired, key=lambda each: each[1].last_step_s)[:-MAX_RETIRED]:
+            self._groups.pop(key).add_totals_to(self._forgotten[group.model])

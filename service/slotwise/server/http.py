@@ -7,6 +7,7 @@ import threading
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import RedirectResponse
 from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.exposition import choose_encoder
 from starlette.requests import ClientDisconnect
@@ -38,6 +39,10 @@ def make_app(service: Service, is_local: bool) -> FastAPI:
     @app.exception_handler(SlotwiseError)
     async def refuse(_: Request, error: SlotwiseError) -> Response:
         return http_response(error)
+
+    @app.get("/", include_in_schema=False)
+    async def home() -> Response:
+        return RedirectResponse("debug")  # Relative, to keep a proxy's path prefix.
 
     @app.get("/healthz")
     async def healthz() -> dict[str, str]:

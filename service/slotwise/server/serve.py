@@ -3,7 +3,9 @@
 import logging
 import os
 import queue
+import re
 import signal
+import socket
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -33,6 +35,7 @@ def serve(options: Options) -> None:
     _on_stop_signal(lambda number: os._exit(128 + number))
     http = HttpServer(service)
     rpc = RpcServer(service)
+    service.debug.grpc_address = re.sub(r"^(0\.0\.0\.0|\[::\])(?=:)", socket.gethostname(), rpc.address)
     with ExitStack() as running:
         http.start()
         running.callback(http.stop)

@@ -12,6 +12,7 @@ from slotwise.views import picture, summary
 from slotwise.views.activity import Activity
 from slotwise.views.charts import duration, line_chart, percent
 from slotwise.views.history import history_of
+from slotwise.views.names import model_name, plain_text
 from slotwise.views.usage import usage_of
 
 _STYLE, _SCRIPT = ((files(__package__) / "templates" / name).read_text("utf-8") for name in ("style.css", "live.js"))
@@ -26,12 +27,6 @@ _REPORT_POLICY = f"default-src 'none'; style-src {_source(_STYLE)}; img-src data
 PAGE_POLICY = f"{_REPORT_POLICY}; script-src {_source(_SCRIPT)}; connect-src 'self'; frame-ancestors 'none'"
 
 
-def _text(value: str, limit: int = 80) -> str:
-    """A caller's text, cut short, and with characters that would hide or reorder it spelled out."""
-    cut = value if len(value) <= limit else f"{value[: limit - 1]}…"
-    return cut if cut.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in cut)
-
-
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
 
@@ -44,7 +39,9 @@ TEMPLATES = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-TEMPLATES.filters.update(number="{:,}".format, percent=percent, duration=duration, text=_text, counted=counted)
+TEMPLATES.filters.update(
+    number="{:,}".format, percent=percent, duration=duration, text=plain_text, model=model_name, counted=counted
+)
 TEMPLATES.globals.update(
     STYLE=_STYLE,
     SCRIPT=_SCRIPT,

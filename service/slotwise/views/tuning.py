@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from slotwise.views.charts import duration
+from slotwise.views.names import describe_config
 
 Report = Mapping[str, Any]  # What `slotwise tune --json` prints.
 
@@ -31,7 +32,7 @@ def tuning_section(report: Report) -> dict[str, Any]:
 def describe_split(report: Report) -> str:
     fitted, unseen = report["steps"]["fitted"], report["steps"]["unseen"]
     scored = f"scored on {unseen:,} later ones" if unseen else "scored on the same"
-    return f"Profile {report['config']['profile']}: fitted on {fitted:,} steps, and {scored}"
+    return f"{describe_config(report['config'])}: fitted on {fitted:,} steps, and {scored}"
 
 
 def how_to_apply(report: Report) -> str:

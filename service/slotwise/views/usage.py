@@ -4,13 +4,13 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 from heapq import nlargest
-from itertools import groupby
+from itertools import groupby, islice
 from typing import NamedTuple
 
 from slotwise.planner.counts import Dimensions
 from slotwise.views.activity import Activity, Uses
 
-MAX_CHIPS = 200
+MAX_CHIPS, MAX_LISTED = 200, 4000
 _MAX_LINES = 40
 _MAX_MISSES = 24
 _NUM_COSTLIEST = 4
@@ -41,6 +41,7 @@ class Usage(NamedTuple):
     lines: list[tuple[Dimensions, list[Chip]]]  # Shapes that differ only in their last dimension.
     num_hidden: int
     costliest: list[Cost]
+    unused: list[tuple[Dimensions, list[int]]]  # In lines, as above. Empty if they are all drawn.
 
 
 def usage_of(activity: Activity) -> list[Usage]:
@@ -80,7 +81,9 @@ def _usage(kind: str, warmed: Sequence[Dimensions], uses: Uses, decode_query_len
         key=lambda cost: cost.padding_tokens / (tokens or 1) + cost.padding_blocks / (blocks or 1),
     )
     num_unused = len(warmed) - len(used)
-    return Usage(kind, len(used), num_unused, len(missed), sum(missed.values()), lines, num_hidden, costliest)
+    listed = islice((shape for shape in warmed if shape not in used), MAX_LISTED if num_hidden else 0)
+    unused = [(start, [shape[-1] for shape in line]) for start, line in groupby(listed, key=lambda shape: shape[:-1])]
+    return Usage(kind, len(used), num_unused, len(missed), sum(missed.values()), lines, num_hidden, costliest, unused)
 
 
 def _cost(kind: str, shape: Dimensions, decode_query_len: int, passes: int, tokens: int, blocks: int) -> Cost:
