@@ -107,7 +107,7 @@ def test_any_table_is_read_by_its_columns():
 
 
 def test_without_arrival_times_a_rate_is_offered():
-    text = json.dumps({"backend": "sglang", "input_lens": [9] * 2000, "output_lens": [3] * 2000})
+    text = json.dumps({"request_rate": float("inf"), "input_lens": [9] * 2000, "output_lens": [3] * 2000})
     with pytest.raises(FileError, match="has no arrival times; give --request-rate"):
         read(text)
     assert read(text, request_rate=4).summary["seconds"] == pytest.approx(500, rel=0.1)

@@ -88,6 +88,7 @@ def test_azure_refusals_name_the_cause(tmp_path, content, message):
         ('{"timestamp": 0,', "line 1: is not valid JSON"),
         ('{"input_lens": [1, 2], "output_lens": [1]}', "output_lens: must be a list as long as input_lens"),
         ('{"completed": 3, "request_throughput": 1.5}', "save it with --save-detailed"),
+        ('{"timestamp": NaN, "input_length": 1, "output_length": 1}', "timestamp: 'nan' is not a number"),
         ("[{}, 3]", "lists 3, where each request must be an object"),
     ],
 )

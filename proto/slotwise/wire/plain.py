@@ -11,10 +11,10 @@ from slotwise.planner.plan import Plan
 from slotwise.v1 import planner_pb2 as pb
 
 
-def parse_json(text: str | bytes, field: str | None = None) -> Any:
+def parse_json(text: str | bytes, field: str | None = None, allow_inf_nan: bool = False) -> Any:
     """Unlike the standard library's, this parser bounds nesting and refuses lone surrogates."""
     try:
-        return from_json(text, allow_inf_nan=False)
+        return from_json(text, allow_inf_nan=allow_inf_nan)
     except ValueError as error:
         raise WireError(f"is not valid JSON: {error}", field) from None
 

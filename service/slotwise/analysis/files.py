@@ -117,7 +117,7 @@ def read_text(path: Path) -> str:
 def _parsed(text: str) -> Any:
     if len(text) > MAX_OBJECTS and (text.count("{") > MAX_OBJECTS or text.count("[") > MAX_LISTS):
         raise InputError(f"opens more than the limit of {MAX_OBJECTS} objects or {MAX_LISTS} lists")
-    return parse_json(text)
+    return parse_json(text, allow_inf_nan=True)  # Python writes those, as for the rate of a benchmark.
 
 
 def json_objects(lines: Iterable[Line]) -> Iterator[tuple[int, dict[str, Any]]]:

@@ -55,8 +55,9 @@ def _count(text: str) -> int:
     return int(value) if value <= INT32_MAX and value == int(value) else -1
 
 
-def is_number(cell: str) -> bool:
-    return bool(_NUMBER.fullmatch(cell))
+def is_date(cell: str) -> bool:
+    """By its looks. It may still be refused."""
+    return bool(re.search(r"\d[:/T-]\d|\d\.\d+\.\d", cell))
 
 
 class Numbers:

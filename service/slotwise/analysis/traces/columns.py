@@ -6,14 +6,14 @@ from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
-from pydantic import StrictInt, TypeAdapter, ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from slotwise.analysis.traces import HASH_BLOCK_TOKENS
-from slotwise.analysis.traces.cells import Dates, Numbers, counts_of, is_number
+from slotwise.analysis.traces.cells import Dates, Numbers, counts_of, is_date
 from slotwise.analysis.traces.tables import Batch, Table
 from slotwise.planner.errors import FileError, brief
 
-_HASH_IDS: TypeAdapter[tuple[int, ...]] = TypeAdapter(tuple[StrictInt, ...])
+_HASH_IDS: TypeAdapter[tuple[int, ...]] = TypeAdapter(tuple[int, ...])
 
 
 class Columns(NamedTuple):
@@ -59,7 +59,7 @@ def read_columns(table: Table, on_batch: Callable[[], None]) -> Columns:
         outputs.fromlist(counts_of(cells["output"], lines, names["output"], 0))
         all_lines.fromlist([*lines])
         if "time" in cells:
-            if times is None and (may_lack_times or is_number(cells["time"][0])):
+            if times is None and (may_lack_times or not is_date(cells["time"][0])):
                 times = Numbers(names["time"], table.has_decimal_points, may_lack_times)
             times = times or Dates(names["time"])
             times.extend(cells["time"], lines)
@@ -90,6 +90,6 @@ def _by_role(table: Table, batch: Batch) -> tuple[Sequence[int], dict[str, Seque
 
 def _hash_ids(cell: str, line: int, column: str) -> tuple[int, ...]:
     try:
-        return _HASH_IDS.validate_json(cell or "[]")
+        return _HASH_IDS.validate_json(cell.replace("'", '"') or "[]")
     except ValidationError:
         raise FileError(f"{column}: {brief(cell)} must be a list of whole numbers", line or None) from None
