@@ -7,10 +7,10 @@ import pytest
 
 from tests.cases import config, embedded, known, new, step
 
-pytest.importorskip("torch")
+torch = pytest.importorskip("torch")
 
-from slotwise.client import connect
-from slotwise.client.buffers import TorchBuffers
+from slotwise.client import connect  # noqa: E402
+from slotwise.client.buffers import TorchBuffers  # noqa: E402
 
 SENTINEL = -77
 MAX_MODEL_LEN = 64
@@ -104,7 +104,7 @@ def written_by(*requests, **group):
     buffers = TorchBuffers(planner.config)
     (first,) = planner.plan(step(new("a", 1, 6, 1, [1, 2]), new("b", 1, 6, 1, [3, 4]))).batches
     (table,) = buffers.load(first).block_table
-    table.fill_(SENTINEL)
+    table.numpy().fill(SENTINEL)  # Torch would count this as an edit.
     buffers.load(planner.plan(step(*requests)).batches[0])
     return {(row, column): table[row, column].item() for row, column in (table != SENTINEL).nonzero().tolist()}
 
@@ -132,3 +132,14 @@ def test_a_resumed_request_writes_only_its_row():
 
 def test_a_request_that_leaves_clears_only_the_columns_that_it_had():
     assert written_by(known("a", 7, 1)) == {(1, 0): 0, (1, 1): 0}
+
+
+@pytest.mark.parametrize("has_device", [False, True])
+@pytest.mark.parametrize("is_inference", [False, True])
+def test_a_table_that_the_worker_has_edited_is_written_again_whole(monkeypatch, is_inference, has_device):
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: has_device)
+    with torch.inference_mode(is_inference):
+        planner, buffers = connect("embedded", config()), TorchBuffers(config(), pin_memory=False)
+        buffers.load(planner.plan(step(new("a", 5, 0, 5, [3, 7]))).batches[0]).block_table[0].add_(100)
+        (batch,) = planner.plan(step(known("a", 5, 1))).batches
+        assert buffers.load(batch).block_table[0].tolist() == batch.block_table[0].tolist()

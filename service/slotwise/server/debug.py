@@ -107,7 +107,7 @@ class Debug:
 
         @router.get("/faults/{number}")
         def evidence(number: int) -> Response:
-            """A recording that `slotwise plan` replays to this fault. Only the first few faults have one."""
+            """A recording from which `slotwise plan` reproduces this fault. Only the first few faults have one."""
             workers()
             for entry in self._faults.entries():
                 if entry.number == number and entry.evidence:

@@ -22,6 +22,7 @@ from slotwise.planner.layouts.padded.batch import PaddedBatch
 from slotwise.planner.loading import Loader, device_arrays
 from slotwise.planner.plan import Batch
 from slotwise.planner.requests.block_table import DenseTable, pad_block, state_after, table_shape
+from slotwise.planner.requests.state import RequestState
 
 __all__ = ["AscendTensors", "BatchTensors", "PaddedTensors", "ShardedTensors", "TorchBuffers"]
 
@@ -39,6 +40,20 @@ BatchTensors, ShardedTensors = _tensors_of(FlatBatch), _tensors_of(ShardedBatch)
 AscendTensors, PaddedTensors = _tensors_of(AscendBatch), _tensors_of(PaddedBatch)
 
 
+class _Table:
+    """Only what a step changes is written. So once torch has counted an edit by the worker, the table starts afresh."""
+
+    def __init__(self, config: Config, group: int, tensor: torch.Tensor) -> None:
+        self.tensor, self._config, self._group = tensor, config, group
+        self._dense, self._version = DenseTable(config, group, tensor.numpy()), tensor._version
+
+    def update(self, state: RequestState) -> None:
+        if self.tensor._version != self._version:
+            (entries := self.tensor.numpy()).fill(pad_block(self._config, self._group))
+            self._dense, self._version = DenseTable(self._config, self._group, entries), self.tensor._version
+        self._dense.update(state)
+
+
 class TorchBuffers:
     """Tensors for the largest batch that `config` allows. They are pinned where there is a GPU."""
 
@@ -52,14 +67,15 @@ class TorchBuffers:
         self._views: list[tuple[int, Callable[..., Any]]] = []
         self._tensors = lru_cache(_MAX_VIEWS)(self._tensors_with)
         self._loader = Loader(layout, self._allocate)
-        self._tables: list[DenseTable] = []
+        self._tables: list[_Table] = []
         if self._kind.has_block_table:
             num_rows = layout.largest_batch["num_reqs_after_padding"]
             groups = range(len(config.kv_groups))
-            tables = [
-                self._full(table_shape(config, each, num_rows), pad_block(config, each), "int32") for each in groups
+            self._tables = [
+                _Table(config, each, self._full(table_shape(config, each, num_rows), pad_block(config, each), "int32"))
+                for each in groups
             ]
-            self._tables = [DenseTable(config, group, table.numpy()) for group, table in enumerate(tables)]
+            tables = [self._watched(each.tensor) for each in self._tables]
             self._table_views = lru_cache(_MAX_VIEWS)(lambda rows: tuple(table[:rows] for table in tables))
 
     def load(self, batch: Batch) -> Any:
@@ -89,11 +105,14 @@ class TorchBuffers:
 
     def _full(self, shape: tuple[int, int], pad: int, dtype: str) -> torch.Tensor:
         # The device is named because workers often make their accelerator torch's default.
-        tensor = torch.full(shape, pad, dtype=getattr(torch, dtype), device="cpu", pin_memory=self.pin_memory)
+        with torch.inference_mode(False):  # Torch counts no edits of an inference tensor.
+            return torch.full(shape, pad, dtype=getattr(torch, dtype), device="cpu", pin_memory=self.pin_memory)
+
+    def _watched(self, tensor: torch.Tensor) -> torch.Tensor:
         return watched(tensor, self._readers) if self._readers else tensor
 
     def _allocate(self, array: Array, shape: tuple[int, int], dtype: str) -> NDArray[Any]:
-        tensor = self._full(shape, array.pad if isinstance(array.pad, int) else 0, dtype)
+        tensor = self._watched(self._full(shape, array.pad if isinstance(array.pad, int) else 0, dtype))
 
         def view(*shape: int) -> Any:
             return tensor[:, : shape[1]].unbind() if array.by_group else tensor[0, : math.prod(shape)].view(shape)
