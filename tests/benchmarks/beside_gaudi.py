@@ -1,4 +1,4 @@
-"""vllm-gaudi's runner, driven, beside its own order and preparation. docs/performance.md has the method.
+"""vllm-gaudi's runner, driven, beside its own order and preparation. docs/evidence.md has the method.
 
 It needs vLLM 0.26, and vllm-gaudi v0.26.0 installed or on PYTHONPATH. Their code runs unedited, on the CPU.
 """
@@ -13,6 +13,7 @@ from collections import defaultdict
 import numpy as np
 
 from slotwise.analysis.local_sidecar import local_sidecar
+from slotwise.client import patience
 from slotwise.vllm.adapter.arrays import GAUDI_MODULE
 from tests.benchmarks.loads import decodes, mid_decodes
 from tests.benchmarks.timing import PACES, SLEEP_S, add_turn_options, print_table, print_targets
@@ -89,6 +90,8 @@ def main():
         print(f"Skipped vllm-gaudi's runner: {reason}.")
         return
     logging.getLogger("slotwise").setLevel(logging.ERROR)  # The made-up configs have warnings.
+    # Otherwise a worker would plan the late steps itself, and those would not count the hop.
+    patience._LONGEST_WAIT_S, patience.Patience.is_spent = 5, lambda _: False
     loads = {name: make() for name, (make, _) in LOADS.items()}
     for _, steps in loads.values():  # The runner needs a first token to decode, which only a prompt's last gives.
         for request in steps[0]["requests"]:

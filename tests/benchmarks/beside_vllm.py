@@ -1,4 +1,4 @@
-"""Each transport beside the host code of vLLM's runners. docs/performance.md has the method.
+"""Each transport beside the host code of vLLM's runners. docs/evidence.md has the method.
 
 Run it on a vLLM that has the V1 runner. `SLOTWISE_BENCH_NEWEST` names the python of an environment with the newest one.
 """
@@ -63,7 +63,7 @@ def wait_at_result(planner, buffers):
 
 
 def packed_sizes(config, steps):
-    """The bytes of each step, by the format in docs/protocol.md."""
+    """The bytes of each step, by the format in planner.proto."""
     tag_and_header, tracked = 40, set()
     for fields in steps:
         requests, finished = fields["requests"], tracked.intersection(fields["finished"])

@@ -28,7 +28,7 @@ def run_serve(variables):
         pass
 
 
-# Each start, with the seconds that release 0.1.0 took on the machine of docs/performance.md.
+# Each start, with the seconds that release 0.1.0 took on the machine of docs/evidence.md.
 STARTS = {"connect": (run_connect, 32), "serve": (run_serve, 56)}
 
 

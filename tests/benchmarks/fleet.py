@@ -1,4 +1,4 @@
-"""Eight workers on one sidecar: their latency, and its CPU and memory. docs/performance.md has the method."""
+"""Eight workers on one sidecar: their latency, and its CPU and memory. docs/evidence.md has the method."""
 
 import argparse
 import gc

@@ -1,4 +1,4 @@
-"""What observing costs a worker, beside vLLM's V1 preparation. docs/performance.md has the method."""
+"""What observing costs a worker, beside vLLM's V1 preparation. docs/evidence.md has the method."""
 
 import argparse
 import json

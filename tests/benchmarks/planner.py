@@ -1,4 +1,4 @@
-"""The whole path of each layout beside the plain flat one, and how it grows. docs/performance.md has the method."""
+"""The whole path of each layout beside the plain flat one, and how it grows. docs/evidence.md has the method."""
 
 import argparse
 import logging

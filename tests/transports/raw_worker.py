@@ -1,4 +1,4 @@
-"""A worker that speaks the shared-memory protocol by hand, as docs/protocol.md gives it."""
+"""A worker that speaks the shared-memory protocol by hand, as planner.proto gives it."""
 
 import json
 import mmap

@@ -1,7 +1,7 @@
 """Steps, plans and snapshots are bytes. A class declares its numbers and arrays once, in the order of the bytes.
 
 Sizes, offsets, NumPy views, JSON, the kernels' views and the torch buffers all follow from that declaration.
-Everything is little-endian, and starts at a multiple of its own item size. docs/protocol.md lists the results.
+Everything is little-endian, and starts at a multiple of its own item size. planner.proto lists the results.
 """
 
 import ast

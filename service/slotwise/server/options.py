@@ -1,4 +1,4 @@
-"""How a sidecar is set up. docs/sidecar.md describes each flag."""
+"""How a sidecar is set up. `slotwise serve --help` describes each flag."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
