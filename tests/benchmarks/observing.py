@@ -1,6 +1,7 @@
 """What observing costs a worker, beside vLLM's V1 preparation. docs/evidence.md has the method."""
 
 import argparse
+import itertools
 import json
 import time
 from pathlib import Path
@@ -49,13 +50,17 @@ def measure(name, idle_s, rounds, sidecar, host, clocks):
             engine.model_runner._determine_batch_execution_and_padding("NONE", config.max_num_batched_tokens)
             observer.after_step()
 
-        timer, sent = StepTimer("cpu"), []
+        timer, unsent, numbers, due = StepTimer("cpu"), [], itertools.count(), time.monotonic()
 
         def time_only(_):
-            """What timing adds to observing, in the engine's thread and, for the JSON, in the plugin's."""
+            """What timing adds to observing. Like the plugin's thread, it encodes a batch twice a second."""
+            nonlocal due
             timer.start()
-            timer.stop(len(sent))
-            sent.append(json.dumps([(at, microseconds(a), microseconds(b)) for at, a, b in timer.finished()]))
+            timer.stop(next(numbers))
+            unsent.append([(at, microseconds(a), microseconds(b)) for at, a, b in timer.finished()])
+            if time.monotonic() > due:
+                json.dumps(unsent)
+                due, unsent[:] = time.monotonic() + 0.5, []
 
         both = {"V1": (lambda output: host.step(output)[0], outputs), "observer": (timed(observe), copies)}
         return both | {"timing": (timed(time_only), copies)}
