@@ -110,7 +110,7 @@ NOT_THE_ENGINES = {
     "dtype.itemsize",
     "tokens.dtype",
     "planned.plan",
-    "WorkerWrapperBase.sample_tokens",
+    "builtin_platform_plugins.items",
 }
 # Variables that hold our own objects or torch, and members that only arrays and signatures have.
 NOT_THE_ENGINES_HOLDERS = {"batch", "plan", "plan.stats()", "stats", "_torch"}
@@ -180,6 +180,7 @@ SINCE = {
     CONFIG + "VllmConfig.model_share_config": 36,
 }
 UNTIL = {
+    WORKERS + "WorkerWrapperBase.sample_tokens": 25,  # The adapter adds this, and would hide a release's own.
     CONFIG + "ModelConfig.enable_return_routed_experts": 30,
     V1 + "._pad_for_sequence_parallelism": 31,
     "vllm:envs.VLLM_USE_RAY_V2_EXECUTOR_BACKEND": 32,

@@ -100,11 +100,13 @@ class _Scan(ast.NodeVisitor):
 
     def _read(self, node, holder, member):
         word = _last_word(holder)
+        if f"{word}.{member}" in names.NOT_THE_ENGINES:
+            return
         owners = names.OWNERS.get(f"{word}.{member}") or names.OWNERS.get(word) or self._imported.get(word)
         if owners and member not in ("__name__", "__mro__"):
             for owner in [owners] if isinstance(owners, str) else owners:
                 self._add(node, names.member(owner, member))
-        elif not (member in _OF_BUILTINS or word in self._others or f"{word}.{member}" in names.NOT_THE_ENGINES):
+        elif not (member in _OF_BUILTINS or word in self._others):
             self._refuse(node, f"{word}.{member} is in neither OWNERS nor NOT_THE_ENGINES")
 
     def _read_indirectly(self, node):
