@@ -51,6 +51,17 @@ def test_other_shapes_are_compared_by_their_real_work(tmp_path):
     assert report["money"]["per_hour"] == -4 * report["change"]
 
 
+@pytest.mark.parametrize("scale", [0.85, 1, 1.15])
+def test_a_change_in_the_machine_is_told_from_one_in_the_shapes(tmp_path, scale):
+    coarse = Config(**LIMITS, capture_sizes=[64, 256, 512])
+    fine = Config(**LIMITS, capture_sizes=[1, 2, 4, 8, 16, 32, 48, 64, 256, 512])
+    report = compared(tmp_path, timed(coarse, "linear", 0), timed(fine, "linear", 1, scale))
+    text = compare(tmp_path / "before", tmp_path / "after").stdout
+
+    assert report.get("unchanged_steps", {"change": 0})["change"] == pytest.approx(scale - 1, abs=0.03)
+    assert ("something other than the shapes" in text) == (scale != 1)
+
+
 @pytest.mark.parametrize(("scale", "verdict", "status"), [(1.1, "slower", 3), (1, "no clear difference", 4)])
 def test_the_exit_status_gates_a_canary(tmp_path, scale, verdict, status):
     report = compared(tmp_path, timed(FLAT, "linear", 0), timed(FLAT, "linear", 1, scale))

@@ -7,7 +7,7 @@ from slotwise.analysis.tuning.inputs import LATEST, read_inputs
 from slotwise.analysis.tuning.playback import play
 from slotwise.analysis.tuning.saving import describe_money, in_money
 from slotwise.planner.errors import FileError
-from slotwise.stats.comparison import MIN_OVERLAP, MIN_STEPS, compare_times
+from slotwise.stats.comparison import MIN_OVERLAP, MIN_STEPS, Comparison, compare_times
 from slotwise.stats.shapes import shapes_hash
 from slotwise.stats.step_times import StepTimes
 from slotwise.views.names import model_name
@@ -30,9 +30,13 @@ def compare(
     if not found or min(found.num_steps) < MIN_STEPS or min(found.overlap) < MIN_OVERLAP:
         return report
     before["like_step_ms"], after["like_step_ms"] = found.before_ms, found.after_ms
-    is_clear = abs(found.change) > max(found.margin, _LEAST_CHANGE)
+    is_clear = _is_clear(found)
     report["verdict"] = "no clear difference" if not is_clear else "faster" if found.change < 0 else "slower"
-    report |= {"change": found.change, "interval": [found.change - found.margin, found.change + found.margin]}
+    report |= _change(found)
+    # New shapes cannot have moved the steps that they leave alone, so those show what else has changed.
+    control = compare_times(was, now, only_unchanged=True) if before["shapes"] != after["shapes"] else None
+    if control and min(control.num_steps) >= MIN_STEPS and _is_clear(control):
+        report["unchanged_steps"] = _change(control)
     if device_hour_price is not None and is_clear:
         report["money"] = in_money(-found.change, device_hour_price)
     return report
@@ -53,8 +57,19 @@ def comparison_lines(report: Mapping[str, Any]) -> Iterator[str]:
     (low, high), verdict = report["interval"], report["verdict"].capitalize()
     yield f"Like steps take {before['like_step_ms']:.4g} ms before, and {after['like_step_ms']:.4g} ms after."
     yield f"{verdict}: their time changes by {report['change']:+.1%} (95% interval {low:+.1%} to {high:+.1%})."
+    if control := report.get("unchanged_steps"):
+        yield f"Steps whose padding and graph stayed the same changed by {control['change']:+.1%}."
+        yield "So something other than the shapes has changed, such as the machine's speed."
     if "money" in report:
         yield describe_money(report["money"])
+
+
+def _is_clear(found: Comparison) -> bool:
+    return abs(found.change) > max(found.margin, _LEAST_CHANGE)
+
+
+def _change(found: Comparison) -> dict[str, Any]:
+    return {"change": found.change, "interval": [found.change - found.margin, found.change + found.margin]}
 
 
 def _read(source: str, shapes: str | None, model: str | None) -> tuple[dict[str, Any], StepTimes]:

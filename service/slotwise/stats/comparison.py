@@ -7,13 +7,14 @@ import numpy as np
 
 from slotwise.stats.least_squares import Floats
 from slotwise.stats.step_times import Sample, StepTimes
-from slotwise.stats.timed_steps import DECODES, PROMPT
+from slotwise.stats.timed_steps import DECODES, GRAPH_MODES, PROMPT
 
 MIN_STEPS = 100  # On each side, among the kinds of step that both have.
 MIN_OVERLAP = 0.5
 _NUM_STRETCHES, _T_95 = 20, 2.093
 _FEWEST_OF_A_KIND = 3
 _STALL = 3  # A step that takes this many times the median of its kind, or as many times less, is left out.
+_SAME_PADDING = 0.02
 
 
 class Comparison(NamedTuple):
@@ -34,10 +35,12 @@ class _Side(NamedTuple):
     shares: Floats  # Of each kind, among this side's steps.
 
 
-def compare_times(before: StepTimes, after: StepTimes) -> Comparison | None:
-    """None if they have no kind of step in common."""
+def compare_times(before: StepTimes, after: StepTimes, *, only_unchanged: bool = False) -> Comparison | None:
+    """None if they have no kind of step in common. An unchanged kind has the same padding and graphs on both sides."""
     grouped = [_by_kind(before), _by_kind(after)]
     kinds = [kind for kind in grouped[0] if all(len(each.get(kind, ())) >= _FEWEST_OF_A_KIND for each in grouped)]
+    if only_unchanged:
+        kinds = [kind for kind in kinds if np.allclose(*(_form(each[kind]) for each in grouped), 0, _SAME_PADDING)]
     if not kinds:
         return None
     sides = [
@@ -98,6 +101,15 @@ def _work(sample: Sample) -> tuple[int, int, int, int, int]:
     num_reqs = sum(each.num_reqs for each in sample.passes if each.family != DECODES)
     blocks = sum(each.real_blocks for each in sample.passes if each.family != PROMPT)
     return prompt_tokens, other_tokens, num_reqs, blocks, sum(each.real_pairs for each in sample.passes)
+
+
+def _form(samples: _Weighted) -> list[float]:
+    """The real share of the tokens, blocks and pairs, and the share of the passes in each graph mode."""
+    passes = [each for _, sample in samples for each in sample.passes]
+    real = np.sum([(each.real_tokens, each.real_blocks, each.real_pairs) for each in passes], axis=0)
+    padded = np.sum([(each.tokens, each.blocks, each.pairs) for each in passes], axis=0)
+    modes = np.bincount([each.graph_mode for each in passes], minlength=len(GRAPH_MODES))
+    return [*(real / np.maximum(padded, 1)), *(modes / len(passes))]
 
 
 def _side(kinds: list[_Weighted], num_steps: int) -> _Side:
