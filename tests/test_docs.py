@@ -42,7 +42,9 @@ def output(*command):
         ("docs/ascend.md", "connect("),
         ("docs/padded.md", "connect("),
         ("docs/buckets.md", "read_gaudi_env("),
-        pytest.param("docs/client.md", "TorchBuffers", marks=needs_torch),
+        pytest.param("docs/guide-runner.md", "TorchBuffers", marks=needs_torch),
+        ("docs/guide-runner.md", "CacheFaultError"),
+        pytest.param("docs/guide-runner.md", "StepTimer", marks=needs_torch),
     ],
 )
 def test_python_examples_print_what_their_comments_say(running, page, marker):
