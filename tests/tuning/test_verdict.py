@@ -39,6 +39,12 @@ def test_without_a_file_it_only_reports(tmp_path):
     assert [each.name for each in tmp_path.iterdir()] == ["steps"]
 
 
+@pytest.mark.parametrize("no_graph_cost", [0, 256, 10_000])
+def test_an_engine_without_graphs_is_helped_whatever_a_graph_is_worth(tmp_path, no_graph_cost):
+    path = write_recording(tmp_path / "steps", GAUDI | {"graph_mode": "NONE"}, trace())
+    assert tuned(path, "--no-graph-cost", no_graph_cost)["helps"]
+
+
 def test_more_padding_tokens_are_no_help_though_graphs_are_gained(tmp_path):
     settings = GAUDI | {"max_cudagraph_capture_size": 256, "prompt_buckets": [(1, q, 16) for q in range(16, 257, 16)]}
     path = write_recording(tmp_path / "steps", settings, trace())

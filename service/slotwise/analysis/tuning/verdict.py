@@ -39,9 +39,15 @@ def _by_time(time: Mapping[str, Any]) -> tuple[bool, bool, str]:
 def _by_counts(before: Mapping[str, Any], after: Mapping[str, Any]) -> tuple[bool, bool, str]:
     was, now = before["cost"], after["cost"]
     # The gain is held against the padding, not the cost, since no list of shapes helps most passes without a graph.
-    is_gain = was - now > max(_LEAST_SHARE * before["avoidable"], _LEAST_GAIN)
+    saved, padding = _per_real_work(was) - _per_real_work(now), _per_real_work(before["avoidable"])
+    is_gain = saved > max(_LEAST_SHARE * padding, _LEAST_GAIN)
     change = f"{'falls' if now < was else 'rises'} from {was:.2%} to {now:.2%}" if now != was else f"stays at {was:.2%}"
     return is_gain, now <= was, f"the share of work that is lost {change}"
+
+
+def _per_real_work(lost_share: float) -> float:
+    """Shares of different totals cannot be compared, but the real work is the same under any shapes."""
+    return lost_share / max(1 - lost_share, 1e-9)
 
 
 def notes_on(report: Mapping[str, Any], tuner: Tuner, unsafe: Mapping[str, str], regroups: bool) -> Iterator[str]:
