@@ -65,8 +65,9 @@ def test_under_default_settings_a_real_trace_gets_less_padding_and_no_larger_bia
 def test_a_trace_has_its_simulation_and_each_made_up_setting_named(tmp_path):
     path, given = write_trace(tmp_path / "trace", trace(1500)), write_json(tmp_path / "config", {"max_num_seqs": 64})
     report = tuned(path, "--config", given, "--replicas", 2, "--rate-scale", 3, "--step-time", "10+0.5")
-    simulation, invented = report["assumptions"]
+    read, simulation, invented = report["assumptions"]
 
+    assert "1,500 requests over" in read
     assert "one of 2 replicas' share of the trace, at 3 times its rate, with 10 ms a step plus 0.5 ms" in simulation
     assert f"num_blocks {report['config']['num_blocks']}" in invented
     assert ("max_num_batched_tokens 8192" in invented, "max_num_seqs" in invented) == (True, False)
