@@ -68,7 +68,7 @@ def test_a_trace_has_its_simulation_and_each_made_up_setting_named(tmp_path):
     read, simulation, invented = report["assumptions"]
 
     assert "1,500 requests over" in read
-    assert "one of 2 replicas' share of the trace, at 3 times its rate, with 10 ms a step plus 0.5 ms" in simulation
+    assert "one of 2 replicas, at 3 times the trace's rate, with 10 ms a step plus 0.5 ms" in simulation
     assert f"num_blocks {report['config']['num_blocks']}" in invented
     assert ("max_num_batched_tokens 8192" in invented, "max_num_seqs" in invented) == (True, False)
 
