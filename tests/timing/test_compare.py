@@ -62,6 +62,13 @@ def test_a_change_in_the_machine_is_told_from_one_in_the_shapes(tmp_path, scale)
     assert ("something other than the shapes" in text) == (scale != 1)
 
 
+@pytest.mark.parametrize("scale", [0.85, 1.15])
+def test_shapes_that_change_nothing_get_no_credit_or_blame_for_the_machine(tmp_path, scale):
+    idle_size = Config(**LIMITS, capture_sizes=[3, *FLAT.capture_sizes])
+    report = compared(tmp_path, timed(FLAT, "linear", 0), timed(idle_size, "linear", 1, scale))
+    assert (report["verdict"], report["status"]) == ("no clear difference", 4)
+
+
 @pytest.mark.parametrize(("scale", "verdict", "status"), [(1.1, "slower", 3), (1, "no clear difference", 4)])
 def test_the_exit_status_gates_a_canary(tmp_path, scale, verdict, status):
     report = compared(tmp_path, timed(FLAT, "linear", 0), timed(FLAT, "linear", 1, scale))

@@ -1,6 +1,7 @@
 """`slotwise compare`: whether a change has made an engine's steps quicker."""
 
 from collections.abc import Iterator, Mapping
+from math import copysign, hypot
 from typing import Any
 
 from slotwise.analysis.tuning.inputs import LATEST, read_inputs
@@ -31,12 +32,14 @@ def compare(
         return report
     before["like_step_ms"], after["like_step_ms"] = found.before_ms, found.after_ms
     is_clear = _is_clear(found)
-    report["verdict"] = "no clear difference" if not is_clear else "faster" if found.change < 0 else "slower"
     report |= _change(found)
     # New shapes cannot have moved the steps that they leave alone, so those show what else has changed.
     control = compare_times(was, now, only_unchanged=True) if before["shapes"] != after["shapes"] else None
     if control and min(control.num_steps) >= MIN_STEPS and _is_clear(control):
         report["unchanged_steps"] = _change(control)
+        beyond = copysign(1, found.change) * (found.change - control.change)
+        is_clear = is_clear and beyond > hypot(found.margin, control.margin)
+    report["verdict"] = "no clear difference" if not is_clear else "faster" if found.change < 0 else "slower"
     if device_hour_price is not None and is_clear:
         report["money"] = in_money(-found.change, device_hour_price)
     return report
