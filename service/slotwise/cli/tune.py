@@ -55,7 +55,12 @@ def tune(
     decode_budget: Annotated[int | None, flag("decode-budget", "The most decode buckets or sizes.", **_COUNT)] = None,
     max_capture_size: Annotated[
         int | None,
-        flag("max-capture-size", "The largest graph, in tokens. Default: as now.", min=1, max=MAX_CAPTURE_SIZE),
+        flag(
+            "max-capture-size",
+            "The largest graph, in tokens. Default: as now, or up to 4 times that with step times.",
+            min=1,
+            max=MAX_CAPTURE_SIZE,
+        ),
     ] = None,
     allow_larger_buckets: Annotated[
         bool, flag("allow-larger-buckets", "Let a bucket take more memory than the present largest.")

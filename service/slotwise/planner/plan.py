@@ -24,7 +24,7 @@ class Batch(Message, ABC):
     step_indices: Array  # Each request's index in the step's list of requests.
     idx_mapping: Array  # Each request's fixed row.
     phases: Array  # Indices into PHASES.
-    discard_mask: Array  # The request is in mid-prefill or mid-replay, so its sample is thrown away.
+    discard_mask: Array  # The request is in mid-prefill or mid-recompute, so its sample is thrown away.
 
     has_block_table = False
 

@@ -91,7 +91,7 @@ class PlannedStep:
         index, found = group.header.kv_group, group.slots[: len(tokens.positions)]
         expected = self._slots(index, tokens.owners, tokens.positions)
         is_wrong = found != expected
-        if self._config.prefix_replay_tokens:  # The runner blanks the slots of the hit that it replays.
+        if self._config.prefix_replay_tokens:  # The runner blanks the slots of the hit that it recomputes.
             is_wrong &= found != _BLANK
         for token in np.flatnonzero(is_wrong):
             problem = (

@@ -37,7 +37,7 @@ class Tally:
         self.bucket_misses = dict.fromkeys(PHASES, 0)
         self.forward_passes: dict[tuple[GraphMode, Reason | None], int] = {("FULL", None): 0, ("PIECEWISE", None): 0}
         self.forward_passes.update({("NONE", reason): 0 for reason in REASONS})
-        self.decode_batch_tokens = 0  # This differs from the decode phase's: a replay's single token runs there too.
+        self.decode_batch_tokens = 0  # Unlike the decode phase's, this takes in single recomputed tokens.
         self.decodes_without_graph = 0
         self.over_budget = 0
         self.swaps = 0

@@ -99,7 +99,7 @@ def context_len(step: Delta, index: int) -> int:
 
 @kernel
 def write_floor(step: Delta, state: StateArrays, index: int) -> int:
-    """Below this position a request only recomputes its context, after a failed KV load or in a replay of its hit."""
+    """Below this position a request only recomputes its context, after a failed KV load or within its prefix hit."""
     context = context_len(step, index)
     if step.admission[index] != RUNNING:
         return context + state.owners.prefix_replay_tokens

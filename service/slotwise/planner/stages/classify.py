@@ -22,7 +22,7 @@ def classify(step: Delta, settings: StepSettings, phases: UInt8s) -> bool:
             phases[index] = PREFILL
             uniform = False
         elif computed < step.num_prompt_tokens[index] + max(step.num_output_tokens[index] - 1, 0):
-            # The newest output token is never in the cache yet. Anything more that is missing is a replay.
+            # The newest output token is never in the cache yet. Anything more that is missing is recomputed.
             phases[index] = EXTEND
             uniform &= settings.extends_may_be_uniform
             uniform &= not settings.one_token_extends_only or scheduled - drafts == 1
@@ -34,7 +34,7 @@ def classify(step: Delta, settings: StepSettings, phases: UInt8s) -> bool:
 
 @kernel
 def runs_as_decode(step: Delta, index: int) -> bool:
-    """Past its prompt, with one token besides its drafts. Unlike the phase, this takes in a replay's single token."""
+    """Past its prompt, with one token besides its drafts. Unlike the phase, this takes in one recomputed token."""
     is_decode: bool = (
         context_len(step, index) >= step.num_prompt_tokens[index]
         and step.num_scheduled_tokens[index] == 1 + step.num_draft_tokens[index]

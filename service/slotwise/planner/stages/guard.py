@@ -82,7 +82,7 @@ def _index_new_blocks(step: Delta, state: StateArrays, scratch: Scratch, guard: 
         guard.is_suspect[index] = True
         needed, written, length = _columns(step, state, index, group)
         end = min(needed + 1, written) if owners.num_states[group] else context_len(step, index) // owners.spans[group]
-        if owners.prefix_replay_tokens and owners.sliding_windows[group]:  # A replay reads nothing before its start.
+        if owners.prefix_replay_tokens and owners.sliding_windows[group]:  # A recompute reads nothing before it.
             needed = end
         for added in range(count):
             source, column = scratch.sources[group, index] + added, length - count + added

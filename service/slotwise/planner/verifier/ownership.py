@@ -190,7 +190,7 @@ class Ownership:
             return
         span, needed = tokens_per_block(config, table.group), self._needed(table, run)
         if not group.recurrent:
-            # A replay starts its window afresh, so the blocks before it may be gone.
+            # A recompute starts its window afresh, so the blocks before it may be gone.
             first = run.context // span if config.prefix_replay_tokens and group.sliding_window else needed[0].start
             needed = [range(first, (run.end - 1) // span + 1)]
         for columns in needed:

@@ -12,7 +12,7 @@ VARIABLE = "SLOTWISE_DEVICE_TIMER"
 
 
 def timer_for(worker: Any) -> StepTimer:
-    """Nobody has tried whether recording an event stalls a Gaudi device, so there it must be asked for."""
+    """Recording an event is untested on a Gaudi device and might stall it, so there it must be asked for."""
     default = "off" if is_gaudi(worker_runner(worker)) else "on"
     if (wanted := os.environ.get(VARIABLE, "").strip().lower() or default) not in ("on", "off"):
         logger.warning("Slotwise takes %s as %s, since it must be on or off", VARIABLE, wanted := default)
