@@ -5,7 +5,6 @@ What they hold is measured. What a piece of work may add is claimed before it st
 
 import ctypes
 import mmap
-import multiprocessing
 import os
 import threading
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ from typing import Any
 from prometheus_client.core import GaugeMetricFamily, Metric
 
 from slotwise.planner.errors import UnavailableError
+from slotwise.server.shared_counters import SharedCounters
 
 PROCESSES = "server", "verifier", "recorder", "stateless planner"
 _PID, _CLAIMED, _NUM_COLUMNS = range(3)
@@ -50,15 +50,15 @@ class Memory:
     """Each process writes its own claims before it reads the others', so no lock is shared between processes."""
 
     def __init__(self, limit: int) -> None:
-        table = multiprocessing.get_context("spawn").RawArray("q", _NUM_COLUMNS * len(PROCESSES))
-        self.__setstate__((limit, table))
+        self.__setstate__((limit, SharedCounters(_NUM_COLUMNS * len(PROCESSES))))
         self.join(PROCESSES[0])
 
-    def __getstate__(self) -> tuple[int, Any]:
-        return self.limit, self._table
+    def __getstate__(self) -> tuple[int, SharedCounters]:
+        return self.limit, self._shared
 
-    def __setstate__(self, state: tuple[int, Any]) -> None:
-        self.limit, self._table = state
+    def __setstate__(self, state: tuple[int, SharedCounters]) -> None:
+        self.limit, self._shared = state
+        self._table = self._shared.values
         self._usable = self.limit - min(self.limit // 8, _MOST_RESERVED)
         self._lock = threading.Lock()
         self._statm: dict[int, tuple[int, Any]] = {}  # By row, a process's id and its open file in /proc.

@@ -13,13 +13,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from slotwise.planner.config import Config
 from slotwise.planner.requests.snapshot import Snapshot, take_snapshot
 from slotwise.server.claims import PARSING, UNPACKING, standing_bytes
 from slotwise.server.logs import LogFormat, configure_logging
 from slotwise.server.memory import Memory, OutOfMemoryError
+from slotwise.server.shared_counters import SharedCounters
 
 if TYPE_CHECKING:
     from slotwise.planner.requests.state import RequestState
@@ -53,10 +54,11 @@ class SideProcess:
         self._name, self.memory = name, memory
         self._max_backlog = max_backlog
         self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
-        self._done: Any = _SPAWN.RawArray("q", 4)  # Only the side process writes these.
+        counters = SharedCounters(4)
+        self._done = counters.values  # Only the side process writes these.
         self._lock = threading.Lock()
         self._num_sent = self._bytes_sent = self._num_skipped = 0
-        self._arguments = name, make_follower, self._done, memory, log_format
+        self._arguments = name, make_follower, counters, memory, log_format
         self._revive_at = 0.0
         self.generation = 0  # A new process knows no worker.
 
@@ -181,12 +183,18 @@ def _pass_on(outbox: queue.SimpleQueue[object], pipe: Connection) -> None:
 
 
 def _follow(
-    inbox: Connection, name: str, make_follower: MakeFollower, done: Any, memory: Memory, log_format: LogFormat
+    inbox: Connection,
+    name: str,
+    make_follower: MakeFollower,
+    counters: SharedCounters,
+    memory: Memory,
+    log_format: LogFormat,
 ) -> None:
     exit_with_parent()
     memory.join(name)
     configure_logging(log_format)
     followers: dict[int, Follower] = {}
+    done = counters.values
     while True:
         try:
             worker_id, kind, num_bytes, payload = inbox.recv()
