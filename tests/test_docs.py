@@ -103,6 +103,6 @@ def test_the_readme_lists_every_page():
 
 def test_the_code_map_names_files_that_exist():
     names = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/code.md").read_text())
-    sources = [str(path) for path in ROOT.glob("*/slotwise/**/*.py")]
+    sources = [str(path) for path in (*ROOT.glob("*/slotwise/**/*.py"), *ROOT.glob("tests/**/*.py"))]
     assert names
     assert [name for name in names if not any(source.endswith(f"/{name}") for source in sources)] == []

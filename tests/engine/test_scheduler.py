@@ -6,7 +6,8 @@ from importlib.util import find_spec
 import pytest
 
 from slotwise.analysis.files import read_lines
-from slotwise.analysis.simulator import STEP_BASE_S, STEP_PER_TOKEN_S, Simulator, size_to_trace
+from slotwise.analysis.pace import DEFAULT_PACE
+from slotwise.analysis.simulator import Simulator, size_to_trace
 from slotwise.analysis.traces.reader import read_trace
 from slotwise.vllm.adapter.drive import runner_output
 from tests.benchmarks.peer.host import vllm_config
@@ -53,7 +54,7 @@ def run_vllm(config, trace):
         sampled = [[] if scheduler.requests[req_id].is_prefill_chunk else [0] for req_id in ids]
         scheduler.update_from_output(output, runner_output(ids, sampled))
         rows.append(len(ids))
-        clock_s += STEP_BASE_S + STEP_PER_TOKEN_S * output.total_num_scheduled_tokens
+        clock_s += DEFAULT_PACE.seconds_of(output.total_num_scheduled_tokens)
     return rows, sum(request.num_preemptions for request in requests)
 
 

@@ -113,6 +113,7 @@ def test_buckets_prints_the_shapes_and_the_gaps(tmp_path):
         "(1, 8192, [0, 64])",
         "(4, 1, [256])",
         "(200, 1, [512])",
+        "#   prefill: rows 1, query 129 to 8192, blocks 1 to 64 (the warm-up skips its bucket)",
         "#   decode: rows 9 to 200, query 1, blocks 513 to 12800 (only with shared blocks)",
         "#   decode: rows 201 to 256, query 1, blocks 1 to 16384",
     ]

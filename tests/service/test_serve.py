@@ -39,7 +39,7 @@ def test_flags_are_variables_and_tcp_works():
 @pytest.mark.parametrize("command", ["serve", "plan", "replay"])
 def test_every_flag_has_its_variable(command):
     text = slotwise(command, "--help", COLUMNS="200", NO_COLOR="1").stdout
-    flags = set(re.findall(r"--([a-z-]+)", text)) - {"help"}
+    flags = set(re.findall(r"^\W{1,6}--([a-z-]+)", text, re.MULTILINE)) - {"help"}
     assert flags
     assert {f"SLOTWISE_{flag.upper().replace('-', '_')}" for flag in flags} == set(re.findall(r"SLOTWISE_\w+", text))
 

@@ -135,6 +135,8 @@ def test_tuning_gives_the_same_figures(run, tmp_path, source):
     stored = {key: value for key, value in TUNE["reports"][source].items() if key not in ("notes", "verdict")}
     if "prompt_buckets" in stored:  # That release's buckets were not safe, and its cost was a mean of ratios.
         stored = {key: stored[key] for key in ("steps", "config")} | {"before": stored["before"] | {"cost": ANY}}
+    elif source in ("recordings/observed_flat.jsonl.gz", "histograms/flat.json"):
+        stored["helps"] = True  # That release let the passes without a graph hide a large fall in padding.
     # Older releases of Click mix the progress lines into the output.
     report = json.loads(run("tune", source, "--out", tmp_path / "shapes", "--json").splitlines()[-1])
     assert cut_to(stored, report) == stored

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from slotwise.planner.shape import GRAPH_MODES
 from slotwise.stats.least_squares import Floats
 from slotwise.stats.step_times import Sample, StepTimes
-from slotwise.stats.timed_steps import DECODES, GRAPH_MODES, PROMPT
+from slotwise.stats.timed_steps import DECODES, PROMPT
 
 MIN_STEPS = 100  # On each side, among the kinds of step that both have.
 MIN_OVERLAP = 0.5
@@ -40,7 +41,8 @@ def compare_times(before: StepTimes, after: StepTimes, *, only_unchanged: bool =
     grouped = [_by_kind(before), _by_kind(after)]
     kinds = [kind for kind in grouped[0] if all(len(each.get(kind, ())) >= _FEWEST_OF_A_KIND for each in grouped)]
     if only_unchanged:
-        kinds = [kind for kind in kinds if np.allclose(*(_form(each[kind]) for each in grouped), 0, _SAME_PADDING)]
+        forms = {kind: (_form(grouped[0][kind]), _form(grouped[1][kind])) for kind in kinds}
+        kinds = [kind for kind, (old, new) in forms.items() if np.allclose(old, new, rtol=0, atol=_SAME_PADDING)]
     if not kinds:
         return None
     sides = [
