@@ -166,8 +166,10 @@ def test_grpc_messages(capped):
             attach(json.dumps(SMALL | {"model": "é" * (MAX_PLAIN_BYTES // 2)}, ensure_ascii=False))[0].refusal.field
             == "config_json"
         )
+        held = status(capped, "VmRSS")
         opened, refused = attach(text.ljust(MAX_PLAIN_BYTES), bytes(MAX_MESSAGE_BYTES - 16))
         assert (opened.HasField("opened"), refused.refusal.field) == (True, "step")
+        eventually(lambda: status(capped, "VmRSS") < held + MAX_MESSAGE_BYTES // 2)
         with pytest.raises(grpc.RpcError, match="larger than max"):
             attach(text, bytes(MAX_MESSAGE_BYTES + 1))
 

@@ -164,11 +164,11 @@ def _answer(attachment: Attachment, request: pb.AttachRequest) -> pb.AttachRespo
     try:
         if kind not in ("step", "snapshot", "feedback"):
             raise WireError("must be a step, a snapshot or feedback once the stream is open", "message")
-        attachment.claims.for_message(request.ByteSize())
+        payload = getattr(request, kind)  # `ByteSize` would encode the whole message again.
+        attachment.claims.for_message(len(payload))
         if kind == "step":
-            return attachment.plan(bytearray(request.step))
-        return (
-            attachment.restore(request.snapshot) if kind == "snapshot" else attachment.take_feedback(request.feedback)
-        )
+            payload = bytearray(payload)
+            return attachment.plan(payload)
+        return attachment.restore(payload) if kind == "snapshot" else attachment.take_feedback(payload)
     except WireError as error:
         return pb.AttachResponse(refusal=attachment.refuse(error))

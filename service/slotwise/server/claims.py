@@ -11,7 +11,7 @@ from slotwise.planner.errors import NoRoomError
 from slotwise.planner.limits import MAX_BUCKETS
 from slotwise.planner.requests.ownership import num_lists
 from slotwise.planner.settings.profiles import PROFILES
-from slotwise.server.memory import Memory
+from slotwise.server.memory import Memory, return_freed_memory
 from slotwise.wire import MAX_MESSAGE_BYTES
 
 Result = TypeVar("Result")
@@ -22,6 +22,7 @@ SMALL_MESSAGE_BYTES, SMALL_PLAN_BYTES = 2**17, 2**19
 # and anything that becomes Python objects.
 RECEIVING, UNPACKING, PLANNING, PARSING = 3, 24, 8, 72
 _BYTES_PER_BUCKET = 200
+_HUGE_MESSAGE_BYTES = 2**24
 _SMALLEST_MESSAGE_LIMIT = 2**22  # gRPC's own default.
 
 
@@ -63,6 +64,8 @@ class Claims:
         self._held.enter_context(self._memory.claim(num_bytes, what))
 
     def for_message(self, length: int) -> None:
+        if length > _HUGE_MESSAGE_BYTES:
+            return_freed_memory()
         if length > SMALL_MESSAGE_BYTES:
             self.add(UNPACKING * length, f"a message of {length} bytes")
 

@@ -46,6 +46,12 @@ def forgo_huge_pages() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
 
+def return_freed_memory() -> None:
+    """glibc keeps small pieces that have been freed, such as those in which gRPC received a large message."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
+
+
 class Memory:
     """Each process writes its own claims before it reads the others', so no lock is shared between processes."""
 
