@@ -101,7 +101,8 @@ def test_vllm_takes_two_lists_and_pads_as_the_report_says(tmp_path, warnings, mo
     settings = CUDA | {"profile": "cuda-v2", "graph_mode": mode, "num_spec_tokens": drafts}
     path, out = write_recording(tmp_path / "steps", settings, trace(600)), tmp_path / "sizes.json"
     own = write_json(tmp_path / "config", budget)
-    report = tuned(path, "--out", out, "--config", own, "--vllm", "0.36", "--max-capture-size", 200, "--budget", 12)
+    limits = "--max-capture-size", 200, "--budget", 12
+    report = tuned(path, "--out", out, "--force", "--config", own, "--vllm", "0.36", *limits)
     flag, line = shlex.split(report["apply"])
     assert (flag, json.loads(line)) == ("--compilation-config", json.loads(out.read_text()))
 

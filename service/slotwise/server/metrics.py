@@ -105,9 +105,9 @@ class Metrics(Collector):
             self._mismatches += 1
 
     def collect(self) -> Iterator[Metric]:
-        yield from load_series(self.fleet)
-        with self._lock:
+        with self._lock:  # First, so that a step that a scrape calls counted is in that scrape's totals.
             planning, observed, samples = copy.deepcopy((self._planning, self._observed, self._samples))
+        yield from load_series(self.fleet)
         family = HistogramMetricFamily("slotwise_planning_seconds", "Time to plan a step, without the transport.")
         add_histogram(family, [], planning)
         yield family
