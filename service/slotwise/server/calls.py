@@ -167,7 +167,7 @@ def _answer(attachment: Attachment, request: pb.AttachRequest) -> pb.AttachRespo
         payload = getattr(request, kind)  # `ByteSize` would encode the whole message again.
         attachment.claims.for_message(len(payload))
         if kind == "step":
-            payload = bytearray(payload)
+            payload = bytearray(payload)  # Rebound, so that the first copy is freed before planning.
             return attachment.plan(payload)
         return attachment.restore(payload) if kind == "snapshot" else attachment.take_feedback(payload)
     except WireError as error:
