@@ -99,10 +99,24 @@ def test_any_other_change_leaves_the_cache_in_use(start, tmp_path, name, old, ne
 
 @pytest.mark.parametrize("suffix", ["nbi", "nbc"])
 @pytest.mark.parametrize("kept", [0, 0.5])
-def test_a_cache_file_that_was_cut_short_is_not_used(start, tmp_path, caplog, suffix, kept):
+def test_a_cache_file_that_was_cut_short_is_replaced(start, caplog, suffix, kept):
     (path,) = Path(start().stats.cache_path).glob(f"cached_entry*.{suffix}")
     path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
-    assert (start()(10), "the kernel cache cannot be used" in caplog.text) == (RESULT, True)
+    assert (start()(10), "the kernel cache is damaged" in caplog.text) == (RESULT, True)
+    assert start().stats.cache_hits.total() == 1
+
+
+def test_machine_code_that_has_changed_in_the_cache_is_not_run(start, tmp_path):
+    constant, other = (number.to_bytes(4, "little") for number in (0x12345600 + 35, 0x12345700 + 35))
+    edit(tmp_path, "cached_inner", "+ 100", "+ 0x12345600")
+    cache = Path(start().stats.cache_path)
+    (path,) = (path for path in cache.glob("cached_entry*.nbc") if constant in path.read_bytes())
+    path.write_bytes(path.read_bytes().replace(constant, other))
+    # In a new process, since this one has the sound code under the same symbol.
+    code = "import cached_entry; from slotwise.planner.compiler import compiled\n"
+    code += "print(compiled(cached_entry.entry)(10))"
+    result = subprocess.run([sys.executable, "-Bc", code], cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert (result.stdout, "is damaged" in result.stderr) == (f"{RESULT - 100 + 0x12345600}\n", True), result.stderr
 
 
 def test_a_full_disk_costs_only_the_cache(start, tmp_path):

@@ -1,52 +1,66 @@
 """Compiling an entry point with the kernels that it calls, or loading it from Numba's cache."""
 
 import hashlib
-import logging
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any, cast
 
 from slotwise.planner.kernel import Function
 
-logger = logging.getLogger(__name__)
-
 _OPTIONS = {"error_model": "numpy", "forceinline": True, "_nrt": False}
 
 
 def compiled(entry: Function, releases_gil: bool = False) -> Function:
     """For Python to call, with the ints, bools and bytearrays that `entry` is annotated with."""
-    return cast(Function, _compile(entry, "njit", nogil=releases_gil, no_cfunc_wrapper=True))
+    return cast(Function, _dispatcher(entry, releases_gil))
 
 
 def compiled_address(entry: Callable[..., int]) -> int:
     """For compiled code to call with `call_at`. The function returns 0 if it raises."""
-    return int(_compile(entry, "cfunc").address)
+    return int(_callback(entry).address)
 
 
 @cache
-def _compile(entry: Any, decorator: str, **options: Any) -> Any:
+def _dispatcher(entry: Any, releases_gil: bool) -> Any:
     import numba
 
+    arguments = _prepare(entry)
+    dispatcher = _with_cache(numba.njit(nogil=releases_gil, no_cfunc_wrapper=True, **_OPTIONS)(entry), entry)
+    dispatcher.compile(arguments)
+    dispatcher.disable_compile()
+    return dispatcher
+
+
+@cache  # Which also keeps the code at that address alive.
+def _callback(entry: Any) -> Any:
+    from numba import int64
+    from numba.core.ccallback import CFunc
+
+    arguments = _prepare(entry)
+    callback = _with_cache(CFunc(entry, (arguments, int64), locals={}, options=dict(_OPTIONS)), entry)
+    callback.compile()
+    return callback
+
+
+def _prepare(entry: Any) -> tuple[Any, ...]:
+    """Name an entry for the cache, and return the types of its arguments."""
     from slotwise.planner import lowering
 
     # Numba's cache would not notice a change in another file, so the entry's name covers all that it uses.
     used = [Path(lowering.__file__).read_text(), *_uses(entry, set())]
     entry.__qualname__ = f"{entry.__name__}_{hashlib.sha256(repr(used).encode()).hexdigest()[:12]}"
-    arguments = tuple(lowering.numba_type(hint) for name, hint in entry.__annotations__.items() if name != "return")
-    signature = numba.int64(*arguments) if decorator == "cfunc" else arguments
-    decorate = partial(getattr(numba, decorator), signature, **options, **_OPTIONS)
-    try:
-        return decorate(cache=True)(entry)
-    except RuntimeError:  # There is no folder to write to, as under a read-only root, so each start compiles.
-        pass
-    except numba.core.errors.NumbaError:
-        raise
-    except Exception as error:  # A full disk raises OSError, and a damaged file whatever unpickling it does.
-        problem = "the kernel cache cannot be used, so %s is compiled without it; empty it or set NUMBA_CACHE_DIR: %r"
-        logger.warning(problem, entry.__name__, error)
-    return decorate()(entry)
+    return tuple(lowering.numba_type(hint) for name, hint in entry.__annotations__.items() if name != "return")
+
+
+def _with_cache(uncompiled: Any, entry: Any) -> Any:
+    from slotwise.planner.kernel_cache import KernelCache
+
+    with suppress(RuntimeError):  # There is no folder to write to, as under a read-only root, so each start compiles.
+        uncompiled._cache = KernelCache(entry)  # Numba's `cache=True` takes no class.
+    return uncompiled
 
 
 def _uses(function: Any, seen: set[Any]) -> Iterator[object]:
