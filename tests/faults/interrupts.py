@@ -7,7 +7,7 @@ from itertools import count
 
 @contextmanager
 def interrupt_at(num_lines, error=KeyboardInterrupt):
-    """`error` is raised once, after that many lines have run in this thread."""
+    """`error` is raised once, after that many lines have run in this thread. It must reach the caller."""
     lines = count()
 
     def trace(frame, event, _):
@@ -22,3 +22,4 @@ def interrupt_at(num_lines, error=KeyboardInterrupt):
         yield
     finally:
         sys.settrace(None)
+    assert next(lines) <= num_lines, f"{error.__name__} was swallowed"

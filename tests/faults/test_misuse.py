@@ -19,10 +19,6 @@ DISTURBED = step(known("a", 4, 4, [7]), new("young", 2, 0, 2, [5]), finished=["o
 AFTER = step(known("young", 2, 1), known("a", 8, 1, [9]))
 
 
-class HandlerError(Exception):
-    pass
-
-
 @pytest.fixture(params=["embedded", "grpc", "shm", "shm with fallback"])
 def planner(request, sidecar):
     transport = request.param.split()[0]
@@ -36,10 +32,11 @@ def seen(plan):
 
 
 @pytest.mark.parametrize("way", ["plan", "submit", "submit, and the next step waits"])
-def test_after_an_interrupt_at_any_line_the_call_can_be_made_again(planner, way):
+@pytest.mark.parametrize("error", [KeyboardInterrupt, TimeoutError])  # A watchdog's, which is also an OSError.
+def test_after_an_interrupt_at_any_line_the_call_can_be_made_again(planner, way, error):
     twin = connect("embedded", CONFIG)
     for line in count():
-        error, pending, plan = (KeyboardInterrupt, HandlerError)[line % 2], None, None
+        pending = plan = None
         assert seen(planner.plan(BEFORE)) == seen(twin.plan(BEFORE))
         last = DISTURBED if way != "submit, and the next step waits" else AFTER
         expected = [seen(twin.plan(each)) for each in (DISTURBED, AFTER)]

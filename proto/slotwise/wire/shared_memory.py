@@ -1,5 +1,6 @@
 """One end of a link through shared memory: a sealed memfd with a mailbox each way, and a socket as the doorbell."""
 
+import errno
 import fcntl
 import mmap
 import os
@@ -76,12 +77,12 @@ class Link:
             raise WireError(f"has {length} bytes, more than any that this config allows", "message")
 
     def receive(self, spin_ns: int, timeout_s: float) -> tuple[int, bytearray]:
-        """The next message. Raises TimeoutError, or another OSError if the peer has gone."""
+        """The next message. Raises TimeoutError, or another OSError if the peer has gone, with an errno."""
         deadline = time.monotonic() + timeout_s
         length = self._collect(self.boxes.address, spin_ns)
         while length == NOTHING_YET:
             if (remaining := deadline - time.monotonic()) <= 0 or not self._poll.poll(1000 * remaining):
-                raise TimeoutError(f"no answer in {round(timeout_s, 3):g} s")
+                raise TimeoutError(errno.ETIMEDOUT, f"no answer in {round(timeout_s, 3):g} s")
             self.await_ring()
             length = self._collect(self.boxes.address, 0)
         return self.message(length)
@@ -103,7 +104,7 @@ class Link:
 
     def await_ring(self) -> None:
         if not self.doorbell.recv(1):
-            raise ConnectionError("the doorbell has closed")
+            raise ConnectionError(errno.ECONNRESET, "the doorbell has closed")
 
     def message(self, length: int) -> tuple[int, bytearray]:
         """The kind of the message that was collected last, and a copy of it."""

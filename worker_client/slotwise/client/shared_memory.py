@@ -4,7 +4,6 @@ import logging
 import os
 import socket
 import weakref
-from contextlib import suppress
 
 from google.protobuf.message import DecodeError
 
@@ -65,21 +64,30 @@ class SharedMemory:
             kind, data = self._link.receive(_SPIN_NS, timeout_s)
         except OSError as error:
             # Raising here would keep its traceback, and so the gRPC call, alive.
-            cause, failure = str(error), LateError if isinstance(error, TimeoutError) else UnavailableError
+            cause, failure = _cause_of(error), LateError if isinstance(error, TimeoutError) else UnavailableError
         else:
             try:
                 self._link.release_request(self._num_sent)
             except OSError as error:  # Some sandboxes cannot give pages back.
-                logger.debug("a large message's memory is kept: %s", error)
+                logger.debug("a large message's memory is kept: %s", _cause_of(error))
             return data if kind == PLAN else _no_plan(data)
         raise failure(f"sidecar at {self._target}: {cause}")
 
     def interrupt(self) -> None:
-        with suppress(OSError):
+        try:
             self._doorbell.shutdown(socket.SHUT_RDWR)
+        except OSError as error:
+            logger.debug("the doorbell has closed already: %s", _cause_of(error))
 
     def _disown(self) -> None:
         self._doorbell.close()
+
+
+def _cause_of(error: OSError) -> str | None:
+    """An error without an errno is the worker's own, such as its watchdog's TimeoutError, and is raised again."""
+    if error.errno is None:
+        raise error
+    return error.strerror
 
 
 def _no_plan(response: bytearray) -> bytearray | None:
