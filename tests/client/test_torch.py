@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from slotwise.client import ConfigError, StalePlanError, Step, StepError, connect
+from slotwise.planner.requests.block_table import DenseTable
 from tests.cases import config, embedded, known, new, step
 from tests.streams import load_stream
 
@@ -53,6 +54,20 @@ def test_a_stale_batch_or_another_config_is_refused():
     planner.plan(step())
     with pytest.raises(StalePlanError):
         TorchBuffers(planner.config).load(batch)
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_a_table_is_refused_if_another_thread_plans_while_it_is_made(monkeypatch, is_loaded):
+    planner, update = embedded(), DenseTable.update
+    (batch,) = planner.plan(step(new("a", 1, 0, 1, [1]))).batches
+
+    def overtaken(*arguments):
+        planner.plan(step(new("b", 1, 0, 1, [2])))
+        update(*arguments)
+
+    monkeypatch.setattr(DenseTable, "update", overtaken)
+    with pytest.raises(StalePlanError):
+        TorchBuffers(planner.config).load(batch) if is_loaded else batch.block_table
 
 
 def test_cpu_tensors_are_columns():

@@ -88,6 +88,7 @@ class TorchBuffers:
             state = state_after(batch._state, batch._delta.number)
             for table in self._tables:
                 table.update(state)
+            state_after(state, batch._delta.number)  # Another thread may have planned a step meanwhile.
         return self._tensors(self._loader.load(batch))
 
     def record_use(self, device: torch.device | str) -> None:

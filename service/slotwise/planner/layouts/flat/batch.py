@@ -49,6 +49,7 @@ class FlatBatch(Batch):
             shape = table_shape(state.config, group, self.num_reqs_after_padding)
             tables.append(np.full(shape, pad_block(state.config, group), np.int32))
             DenseTable(state.config, group, tables[group]).update(state)
+        state_after(state, self._delta.number)  # Another thread may have planned a step meanwhile.
         return tuple(tables)
 
     def stats(self, counts: Counts) -> PassStats:
