@@ -51,7 +51,7 @@ def record(name, runner, config, states, stock, found):
     seam += metadata.make_prefill_metadata, metadata.make_decode_metadata
     header = {
         "source": "vllm-gaudi v0.26.0 on a CPU, by `python -m tests.gaudi_host.compare --record`",
-        "config": config.to_dict(),
+        "config": config.to_dict() | {"model": name, "engine_id": name},  # The engine gives both random names.
         "parameters": {each.__name__: [*inspect.signature(each).parameters] for each in seam},
         "sliding_window": runner.interleaved_sliding_window and runner.sliding_window,
     }
