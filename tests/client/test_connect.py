@@ -139,6 +139,7 @@ def test_a_worker_that_never_closes_its_planner_still_exits(target):
     assert (result.stdout, result.stderr) == ("[]\n", "")
 
 
+@pytest.mark.slow
 def test_a_worker_with_nowhere_to_cache_kernels_still_plans(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "file" / "cache"))

@@ -102,6 +102,7 @@ def test_vllm_takes_two_lists_and_pads_as_the_report_says(tmp_path, warnings, mo
     path, out = write_recording(tmp_path / "steps", settings, trace(600)), tmp_path / "sizes.json"
     own = write_json(tmp_path / "config", budget)
     limits = "--max-capture-size", 200, "--budget", 12
+    # Forced, since 11 tokens leave room for three decode graphs, which the default has already.
     report = tuned(path, "--out", out, "--force", "--config", own, "--vllm", "0.36", *limits)
     flag, line = shlex.split(report["apply"])
     assert (flag, json.loads(line)) == ("--compilation-config", json.loads(out.read_text()))
