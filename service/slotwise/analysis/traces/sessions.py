@@ -37,6 +37,6 @@ def join_turns(columns: Columns, arrivals_s: np.ndarray, delays_s: np.ndarray, b
             if (length := prompts[last] + outputs[last] + prompts[at]) > min(INT32_MAX, 2**16 * block_tokens):
                 raise FileError(f"a session has grown to {length} tokens", columns.lines[at] or None)
             prompts[at] = length
-        # Other sessions can share the first turn's whole blocks. All that follows is this session's own.
+        # Other conversations can share the first turn's whole blocks. All later blocks belong to this one alone.
         shared = hash_ids[at][: prompts[at] // block_tokens] if at == first else hash_ids[last]
         hash_ids[at] = (*shared, *[-2 - first] * (-(-prompts[at] // block_tokens) - len(shared)))
